@@ -1,0 +1,78 @@
+"""Keeping the streams once per group of sites, and rebuilding the others by replaying the writes.
+
+A write hangs a `History` on its result. The next read saves that history in place of the streams. If
+the history is missing or stale, because something else touched the trunk, the read saves the streams
+and starts a new group, so a lost history costs memory and never correctness. A compiler that traces
+the backward pass traces the replay with it.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mhc_compile.kernels import ops
+
+
+@dataclass(frozen=True)
+class History:
+    """Streams, as the first streams of their group and the writes since."""
+
+    anchor: Tensor
+    ys: tuple[Tensor, ...] = ()
+    hs: tuple[Tensor, ...] = ()
+    rebuilt: dict[int, Tensor] = field(default_factory=dict)
+    """Shared by the group: replayed streams by depth, each waiting for its site's backward pass."""
+
+    def then(self, y: Tensor, h: Tensor) -> "History":
+        return History(self.anchor, (*self.ys, y.detach()), (*self.hs, h.detach()), self.rebuilt)
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.anchor, *self.ys, *self.hs)
+
+
+def rebuild(tensors: tuple[Tensor, ...], rebuilt: dict[int, Tensor], after: Tensor | None, text: str) -> Tensor:
+    """The streams that `History.tensors` stands for. The deepest site of a group replays for all of them."""
+    depth = len(tensors) // 2
+    if depth == 0:
+        return tensors[0]
+    if depth not in rebuilt:
+        ys, hs = list(tensors[1 : depth + 1]), list(tensors[depth + 1 :])
+        rebuilt.update(enumerate(ops.write_streams(tensors[0], ys, hs, after, text), start=1))
+    return rebuilt.pop(depth)
+
+
+def _holder(x: Tensor) -> Any:
+    """The storage outlives the views that module wrappers make. A traced tensor has none, and needs none."""
+    return x.untyped_storage() if type(x) is Tensor and not torch._is_functional_tensor(x) else x
+
+
+def _stamp(x: Tensor) -> tuple[int, ...] | None:
+    if type(x) is not Tensor:
+        return (x._version,)
+    return (x._version, x.storage_offset(), x.numel(), x.shape[-1]) if x.is_contiguous() else None
+
+
+def _checkpointing() -> bool:
+    """A checkpointed region drops what it saves, and must save the same tensors when it runs again."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def remember(x: Tensor, history: History) -> None:
+    if not _checkpointing():
+        _holder(x).mhc_history = _stamp(x), history
+
+
+def forget(x: Tensor) -> None:
+    """Makes `x` the start of a group."""
+    _holder(x).mhc_history = None, None
+
+
+def recall(x: Tensor) -> History:
+    """How to get `x` back: its history if it has a valid one, else `x` itself as the start of a group."""
+    stamp, history = getattr(_holder(x), "mhc_history", (None, None))
+    if stamp is not None and stamp == _stamp(x) and not _checkpointing():
+        return history
+    return History(x.detach().flatten(0, -2) if x.ndim > 1 else x.detach().unsqueeze(0))

@@ -1,0 +1,158 @@
+"""Launch plans: a small table and a rule, in place of autotuning.
+
+The entries for four 16-bit streams on Hopper are measured. The others are the largest tiles of the same
+shape that compile without spills.
+"""
+
+from typing import NamedTuple
+
+from mhc_compile.kernels.spec import Spec
+
+FEW_TOKENS = 256
+"""Up to here a site is bound by latency, not traffic, and gets small tiles over many programs."""
+
+MAX_TOKENS = 2**24
+"""Keeps the offsets into the coefficient tables within 32 bits. Offsets into the streams are 64-bit."""
+
+MAX_SPLITS = 32
+MAX_REPLAY_STEPS = 8
+
+
+class Target(NamedTuple):
+    backend: str
+    arch: int | str
+    processors: int
+    interpreted: bool = False
+
+    @property
+    def has_tma(self) -> bool:
+        return self.backend == "cuda" and self.arch in (90, 100, 103)
+
+    @property
+    def roomy(self) -> bool:
+        """Whether a program may take more than 100 KiB of shared memory."""
+        return self.has_tma or self.arch == 80
+
+
+TARGETS = {
+    "sm_80": Target("cuda", 80, 108),
+    "sm_90": Target("cuda", 90, 132),
+    "gfx942": Target("hip", "gfx942", 304),
+}
+
+
+class Tile(NamedTuple):
+    tokens: int
+    columns: int
+    warps: int = 4
+    stages: int = 1
+    blocks: bool = False
+    """Whether rows are (token, stream) pairs, loaded through tensor descriptors."""
+
+
+class Problem(NamedTuple):
+    """Everything that a plan depends on. The token count enters only as `few`, so lengths share kernels."""
+
+    spec: Spec
+    width: int
+    itemsize: int
+    few: bool
+    target: Target
+
+    @property
+    def blocks(self) -> bool:
+        fits = self.spec.streams in (2, 4) and self.itemsize == 2 and self.width % 8 == 0 and not self.spec.tail
+        return fits and self.target.has_tma and not self.few
+
+    @property
+    def padded_logits(self) -> int:
+        return max(16, power_of_two(self.spec.logits))
+
+
+def power_of_two(value: int) -> int:
+    return 1 << (value - 1).bit_length()
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def splits(problem: Problem, tile: Tile, tokens: int, waves: int) -> int:
+    """Column splits that give each processor about `waves` programs."""
+    wanted = power_of_two(ceil_div(waves * problem.target.processors, ceil_div(tokens, tile.tokens)))
+    return min(wanted, MAX_SPLITS, ceil_div(problem.width, tile.columns))
+
+
+def write(problem: Problem, steps: int) -> Tile:
+    if problem.blocks:
+        return Tile(64 // problem.spec.streams, 64, 4, 3 if steps <= 2 else 2, blocks=True)
+    if problem.target.interpreted:
+        return Tile(64, 1024)
+    return Tile(1, min(2048 // problem.itemsize, max(128, power_of_two(problem.width))))
+
+
+def project(problem: Problem) -> Tile:
+    n, small = problem.spec.streams, problem.spec.streams <= 4
+    if problem.blocks:
+        return Tile(64 // n, 64, 4, 3, blocks=True)
+    if problem.target.interpreted:
+        return Tile(64, 256)
+    if problem.few:
+        return Tile(16, 128 // problem.itemsize if small else 32 // problem.itemsize * 2, 4 if small else 8)
+    stages = (3 if small else 2) if problem.target.roomy else 1
+    return Tile(64 if small else 32, 64 // problem.itemsize, 8, stages)
+
+
+def gates(problem: Problem) -> Tile:
+    """`columns` is how many splits are summed at a time."""
+    if problem.target.interpreted:
+        return Tile(256, 1, 1)
+    cells = power_of_two(problem.spec.streams) ** 2
+    per_thread = 4 if problem.spec.sinkhorn_iters <= 20 and not problem.few and problem.spec.streams <= 4 else 1
+    tokens = max(1, 32 * per_thread // cells)
+    return Tile(tokens, 8 if problem.few else 2, 1)
+
+
+def fuses_norm(streams: int, width: int) -> bool:
+    """A norm needs a token's streams in the registers of one program."""
+    return streams * power_of_two(width) <= 32768
+
+
+def read(problem: Problem, normed: bool) -> Tile:
+    columns = power_of_two(problem.width)
+    if not normed:
+        return Tile(1, min(columns, 32768 if problem.target.interpreted else 2048), 4)
+    return Tile(1, columns, min(16, max(2, columns * max(4, problem.spec.streams) // 4096)))
+
+
+def inner_products(problem: Problem) -> Tile:
+    tokens = 64 // problem.spec.streams
+    if problem.target.interpreted and not problem.blocks:
+        return Tile(tokens, 512)
+    if problem.blocks:
+        return Tile(tokens, 128, 4, 3, blocks=True)
+    return Tile(tokens, 64 if problem.itemsize == 2 else 32, 4, 3 if problem.target.roomy else 2)
+
+
+def fuses_phi_gradient(problem: Problem, dz_itemsize: int) -> bool:
+    return problem.spec.dynamic and problem.spec.streams <= 4 and dz_itemsize == 2
+
+
+def streams_backward(problem: Problem, dz_itemsize: int) -> Tile:
+    if problem.target.interpreted:
+        return Tile(64, 256)
+    stages = 3 if problem.target.roomy else 1
+    if problem.spec.streams > 4:
+        return Tile(16, 64 // dz_itemsize, 8, min(stages, 2))
+    return Tile(16, 128 if dz_itemsize == 2 and problem.target.has_tma else 64, 8, stages)
+
+
+def phi_backward(problem: Problem) -> Tile:
+    if problem.target.interpreted:
+        return Tile(64, 1024)
+    return Tile(32, 128 if problem.padded_logits <= 32 else 64, 4 if problem.padded_logits <= 64 else 8, 2)
+
+
+def lanes(problem: Problem, tile: Tile, tokens: int) -> int:
+    """Programs that share a column tile and divide the tokens, so that all of them run at once."""
+    return max(1, min(problem.target.processors // ceil_div(problem.width, tile.columns), ceil_div(tokens, tile.tokens)))

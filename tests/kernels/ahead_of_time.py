@@ -1,0 +1,91 @@
+"""Compiles the kernels for GPUs that need not be present, and checks their resources.
+
+    python -m tests.kernels.ahead_of_time [--all] [target ...]
+
+It needs a process of its own, without the interpreter.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from mhc_compile.kernels import generate, survey, tiles
+from mhc_compile.kernels.spec import Spec
+
+SHARED_LIMIT = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
+TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+CASES = [
+    (Spec(group=5), 4096, BF16, {"sites": 5}),
+    (Spec(8), 2560, BF16, {"norm": "layer"}),
+    (Spec(3, "hc"), 100, FP32, {}),
+]
+MORE_CASES = [
+    (Spec(), 4096, BF16, {"fused": False}),
+    (Spec(), 4096, BF16, {"tokens": 16}),
+    (Spec(group=9), 7168, BF16, {"sites": 9, "norm": "layer"}),
+    (Spec(2, group=6), 768, FP16, {"sites": 6}),
+    (Spec(), 5120, FP16, {}),
+    (Spec(), 4096, FP32, {}),
+    (Spec(), 1001, BF16, {}),
+    (Spec(8), 1024, FP32, {}),
+    (Spec(8), 4096, FP16, {"tokens": 16}),
+    (Spec(6, eps=1e-6, mix_tanh=True, mix_top_k=2), 1024, BF16, {}),
+    (Spec(variant="single-pass"), 4096, BF16, {}),
+    (Spec(dynamic=False), 4096, BF16, {}),
+]
+
+
+def build(kernel):
+    target, function = kernel.problem.target, generate.load(kernel)
+    signature = {
+        name: f"tensordesc<{TYPES[dtype]}{list(block)}>" if block else f"*{TYPES[dtype]}"
+        for name, dtype, block in kernel.operands
+    }
+    aligned = {(i,): [["tt.divisibility", 16]] for i, operand in enumerate(kernel.operands) if not operand.block}
+    return triton.compile(
+        ASTSource(function, signature | dict.fromkeys(kernel.sizes, "i32"), attrs=aligned),
+        target=GPUTarget(target.backend, target.arch, 32 if target.backend == "cuda" else 64),
+        options={"num_warps": kernel.tile.warps, "num_stages": kernel.tile.stages},
+    )
+
+
+def registers_and_spills(compiled):
+    if "amdgcn" in compiled.asm:
+        usage, patterns = compiled.asm["amdgcn"], (r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)")
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(compiled.asm["cubin"])
+            file.flush()
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        patterns = r"REG:(\d+)", r"STACK:(\d+)"
+    return [int(re.search(pattern, usage)[1]) for pattern in patterns]
+
+
+def main(arguments):
+    failures = 0
+    for name in [name for name in arguments if name != "--all"] or tiles.TARGETS:
+        for spec, width, dtype, options in CASES + (MORE_CASES if "--all" in arguments else []):
+            found = survey.launches(spec, width, dtype, target=tiles.TARGETS[name], **options)
+            for kernel in dict.fromkeys(launch.kernel for launch in found):
+                compiled = build(kernel)
+                registers, spilled = registers_and_spills(compiled)
+                bad = spilled > 0 or compiled.metadata.shared > SHARED_LIMIT[name]
+                failures += bad
+                print(
+                    f"{'FAIL' if bad else 'ok  '} {name} {spec.variant} n={spec.streams} C={width} {dtype} {options} "
+                    f"{kernel.name}: {registers} registers, {spilled} B spilled, {compiled.metadata.shared} B shared",
+                    flush=True,
+                )
+    return failures
+
+
+if __name__ == "__main__":
+    sys.exit(bool(main(sys.argv[1:])))

@@ -1,0 +1,149 @@
+"""Chains of sites on both engines, fused and not, against the oracle."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mhc_compile.kernels import pending, site
+from mhc_compile.kernels.spec import Spec
+from tests import oracle
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}
+NORMS = {
+    "": lambda u, w, b: u,
+    "rms": lambda u, w, b: F.rms_norm(u, u.shape[-1:], w, 1e-5),
+    "layer": lambda u, w, b: F.layer_norm(u, u.shape[-1:], w, b, 1e-5),
+}
+
+
+def problem(spec, tokens, width, dtype, depth):
+    n, routing = spec.streams, torch.promote_types(dtype, torch.float32)
+    phi_shape = (spec.logits, n * width) if spec.constrained else (n + 2, width)
+    leaves = {"x": torch.randn(tokens, n, width).to(dtype)}
+    for k in range(depth):
+        if spec.dynamic:
+            leaves[f"phi{k}"] = (torch.randn(phi_shape) / phi_shape[1] ** 0.5).to(routing)
+            leaves[f"alpha{k}"] = (0.7 + 0.2 * torch.randn(3)).to(routing)
+        leaves[f"bias{k}"] = torch.randn(spec.logits).to(routing) * (1 if spec.constrained else 0.3)
+        leaves[f"w{k}"], leaves[f"b{k}"] = (1 + 0.2 * torch.randn(width)).to(dtype), torch.randn(width).to(dtype)
+    return {name: leaf.to(DEVICE).requires_grad_() for name, leaf in leaves.items()}
+
+
+def branch(u):
+    return torch.tanh(u).flip(-1)
+
+
+def run(spec, leaves, depth, mode, norm):
+    n, text, x = spec.streams, spec.encode(), leaves["x"].flatten(1)
+    if spec.single_pass:
+        x = torch.cat([x, pending.pack(torch.eye(n, device=DEVICE)[0].expand(len(x), n), x.dtype)], 1)
+    y = h = links = None
+    for k in range(depth):
+        phi, w, b = leaves.get(f"phi{k}"), leaves[f"w{k}"], leaves[f"b{k}"]
+        if phi is not None and not spec.constrained:
+            phi = site.spread_phi(phi, n)
+        arguments = phi, leaves[f"bias{k}"], leaves.get(f"alpha{k}"), text
+        fused_norm = (norm, 1e-5, w, b if norm == "layer" else None) if norm and mode == "fused" else ()
+        if mode == "fused" and k:
+            x, u, h, *links = site.boundary(x, y, h, *links, *arguments, *fused_norm)
+        else:
+            x = site.write(x, y, h, *links, text) if k else x
+            u, h, *links = site.read(x, *arguments, *fused_norm)
+        links = (None, None) if mode == "unlinked" else links
+        y = branch(u if fused_norm else NORMS[norm](u, w, b))
+    return site.write(x, y, h, *links, text)[:, : x.shape[1] - spec.tail].unflatten(1, (n, -1))
+
+
+def check(spec, tokens=19, width=40, dtype=torch.float32, mode="fused", norm="rms", depth=3):
+    leaves = problem(spec, tokens, width, dtype, depth)
+    exact = {name: leaf.detach().double().requires_grad_() for name, leaf in leaves.items()}
+    sites = [
+        (
+            *(exact.get(f"{name}{k}") for name in ("phi", "bias", "alpha")),
+            lambda u, k=k: branch(NORMS[norm](u, exact[f"w{k}"], exact[f"b{k}"])),
+        )
+        for k in range(depth)
+    ]
+    got, want = run(spec, leaves, depth, mode, norm), oracle.stack(exact["x"], sites, **vars(spec))
+    grad = torch.randn_like(got)
+    got.backward(grad)
+    want.backward(grad.double())
+    errors = {name: oracle.error(leaves[name].grad, leaf.grad) for name, leaf in exact.items() if leaf.grad is not None}
+    errors["output"] = oracle.error(got, want)
+    assert all(error < TOLERANCE[dtype] for error in errors.values()), errors
+
+
+@pytest.fixture(params=["torch", "triton"])
+def kernels(request):
+    return request.param
+
+
+@pytest.mark.parametrize("streams", range(2, 9))
+def test_every_stream_count(kernels, streams):
+    check(Spec(streams, kernels=kernels, group=2), norm="layer" if streams % 2 else "rms")
+
+
+@pytest.mark.parametrize("mode", ["fused", "linked", "unlinked"])
+@pytest.mark.parametrize("variant", ["mhc", "hc", "single-pass"])
+@pytest.mark.parametrize("dynamic", [True, False])
+def test_every_variant(kernels, mode, variant, dynamic):
+    spec = Spec(3, variant, dynamic, sinkhorn_iters=4, kernels=kernels, group=3)
+    check(spec, tokens=5, mode=mode, norm="" if spec.single_pass else "rms")
+
+
+@pytest.mark.parametrize("options", [{"eps": 1e-2}, {"mix_tanh": True}, {"mix_top_k": 2}, {"mix_top_k": 3, "eps": 1e-2}])
+@pytest.mark.parametrize("streams", [4, 5])
+def test_mix_options(kernels, options, streams):
+    check(Spec(streams, sinkhorn_iters=3, kernels=kernels, **options), tokens=5, depth=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("streams", "variant", "tokens", "mode", "norm"),
+    [
+        (4, "mhc", 21, "fused", "rms"),
+        (4, "mhc", 259, "fused", "layer"),
+        (2, "mhc", 259, "linked", ""),
+        (4, "hc", 259, "unlinked", ""),
+        (4, "single-pass", 259, "fused", ""),
+    ],
+)
+def test_16_bit_streams_on_both_sides_of_the_tiling_threshold(kernels, dtype, streams, variant, tokens, mode, norm):
+    check(Spec(streams, variant, kernels=kernels, group=3), tokens, 136, dtype, mode, norm)
+
+
+@pytest.mark.parametrize("width", [1, 72, 100, 20480])
+def test_every_element_is_written_at_any_width(kernels, width):
+    torch.use_deterministic_algorithms(True, warn_only=True)  # fills new tensors with NaN
+    try:
+        check(Spec(kernels=kernels), tokens=3, width=width, norm="rms" if 1 < width < 1000 else "", depth=2)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@given(
+    streams=st.integers(2, 8),
+    variant=st.sampled_from(["mhc", "hc", "single-pass"]),
+    tokens=st.integers(1, 9),
+    width=st.integers(3, 20),
+    group=st.integers(1, 5),
+    mode=st.sampled_from(["fused", "linked", "unlinked"]),
+)
+def test_fp64_is_exact_for_any_shape(streams, variant, tokens, width, group, mode):
+    norm = "" if variant == "single-pass" else "layer"
+    check(Spec(streams, variant, group=group), tokens, width, torch.float64, mode, norm, depth=4)
+
+
+@pytest.mark.parametrize("mode", ["fused", "linked"])
+@pytest.mark.parametrize(("dtype", "tokens", "depth"), [(torch.float32, 3, 11), (torch.bfloat16, 259, 3)])
+def test_results_repeat_bit_for_bit_with_and_without_replay(kernels, mode, dtype, tokens, depth):
+    leaves = problem(Spec(), tokens, 24, dtype, depth)
+
+    def gradients(group):
+        out = run(Spec(sinkhorn_iters=2, kernels=kernels, group=group), leaves, depth, mode, "layer")
+        return torch.autograd.grad(out.float().square().sum(), list(leaves.values()))
+
+    assert all(map(torch.equal, gradients(1), gradients(depth)))
