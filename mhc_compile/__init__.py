@@ -1,5 +1,36 @@
+"""Manifold-Constrained Hyper-Connections for any residual Transformer."""
+
 from pathlib import Path
 
-_root = Path(__file__).parent.parent
 if not (Path(__file__).parent / "passes").is_dir():  # a checkout keeps the subpackages at its top level
-    __path__.append(str(_root))
+    __path__.append(str(Path(__file__).parent.parent))
+
+from mhc_compile import functional
+from mhc_compile.api import backend, transform
+from mhc_compile.connection import Connection, Connections
+from mhc_compile.deepseek import load_deepseek, to_deepseek
+from mhc_compile.errors import AlreadyConverted, CheckpointMismatch, UnsupportedModel
+from mhc_compile.reporting import Report, report
+from mhc_compile.saving import from_pretrained
+from mhc_compile.streams import Streams
+from mhc_compile.training import param_groups, routing_modules, routing_parameters
+
+__all__ = [
+    "AlreadyConverted",
+    "CheckpointMismatch",
+    "Connection",
+    "Connections",
+    "Report",
+    "Streams",
+    "UnsupportedModel",
+    "backend",
+    "from_pretrained",
+    "functional",
+    "load_deepseek",
+    "param_groups",
+    "report",
+    "routing_modules",
+    "routing_parameters",
+    "to_deepseek",
+    "transform",
+]

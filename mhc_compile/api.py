@@ -1,0 +1,56 @@
+"""The entry points that convert a model."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from torch import nn
+
+from mhc_compile import saving
+from mhc_compile.options import Options
+from mhc_compile.passes.convert import convert
+from mhc_compile.passes.probe import Inputs
+from mhc_compile.record import records
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def transform(model: Model, example_inputs: Any = None, **options: Any) -> Model:
+    """Gives every residual site of `model` hyper-connections, in place, and returns it.
+
+    The model then computes what it did before, so it can start from pretrained weights.
+
+    Args:
+        model: a module, or a `GraphModule` from `symbolic_trace` or `torch.export`.
+        example_inputs: a tuple or dict to call it with. Inferred for token and transformers models.
+        streams: 1 to 8; 4 by default.
+        variant: "mhc", "single-pass" or "hc".
+        dynamic: False drops the part of the coefficients that depends on the token.
+        sinkhorn_iters: 20 by default.
+        collapse: how a stack ends: "mean", "sum" or "learned".
+        kernels: "auto" (Triton on a GPU, PyTorch elsewhere), "triton" or "torch".
+        recompute: "auto", the number of sites that share one saved copy of the streams, or False.
+        layers: a range, slice or list of the layers to convert.
+        eps, mix_tanh, mix_top_k: variations of Sinkhorn; see `Options`.
+
+    Raises:
+        UnsupportedModel: with the place, the cause and a way out. The model is left as it was.
+    """
+    known = [field.name for field in fields(Options)]
+    if unknown := sorted(options.keys() - known):
+        raise TypeError(f"transform has no option {unknown[0]!r}. Its options are {', '.join(known)}.")
+    inputs = None if example_inputs is None else Inputs.of(example_inputs)
+    saves = hasattr(model, "save_pretrained") and hasattr(model, "can_record_outputs")
+    convert(model, inputs, Options(**options), (saving.marked_save_pretrained,) if saves else ())
+    if saves and inputs is not None:
+        records(model)[0][1].inputs = saving.describe_inputs(inputs)
+    return model
+
+
+def backend(model: nn.Module, example_inputs: Any = None, **options: Any) -> Callable[..., Any]:
+    """Transforms `model` now, unless it already is, and returns the backend for `torch.compile`."""
+    from mhc_compile.passes.backend import compile_fused
+
+    if options or not records(model):
+        transform(model, example_inputs, **options)
+    return compile_fused

@@ -1,0 +1,76 @@
+"""The options of a conversion."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from mhc_compile.kernels.spec import MAX_STREAMS, Spec
+
+CHOICES = {
+    "variant": ("mhc", "single-pass", "hc"),
+    "collapse": ("mean", "sum", "learned"),
+    "kernels": ("auto", "triton", "torch"),
+}
+MAX_SINKHORN_ITERS = 200
+
+
+def _check_count(name: str, value: object, low: int, high: int) -> None:
+    if type(value) is not int or not low <= value <= high:
+        raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Options:
+    streams: int = 4
+    """Residual streams, 1 to 8. One is the plain residual."""
+    variant: str = "mhc"
+    dynamic: bool = True
+    """Whether the coefficients depend on the token."""
+    sinkhorn_iters: int = 20
+    collapse: str = "mean"
+    eps: float = 0.0
+    """Added where DeepSeek-V4 adds its 1e-6: to the reads, the first softmax and each Sinkhorn denominator."""
+    mix_tanh: bool = False
+    mix_top_k: int | None = None
+    layers: Iterable[int] | slice | None = None
+    """The layers to convert, counted from 0 in each stack."""
+    kernels: str = "auto"
+    recompute: str | int | bool = "auto"
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
+        for name in ("dynamic", "mix_tanh"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        _check_count("streams", self.streams, 1, MAX_STREAMS)
+        _check_count("sinkhorn_iters", self.sinkhorn_iters, 1, MAX_SINKHORN_ITERS)
+        if self.mix_top_k is not None:
+            _check_count("mix_top_k", self.mix_top_k, 1, self.streams)
+        if not 0 <= self.eps < 0.005:
+            raise ValueError(f"eps must be at least 0 and below 0.005, not {self.eps!r}.")
+        if self.variant == "hc" and (self.eps or self.mix_tanh or self.mix_top_k):
+            raise ValueError('eps, mix_tanh and mix_top_k act on Sinkhorn, which variant="hc" does not have.')
+        if self.recompute is True:
+            object.__setattr__(self, "recompute", "auto")
+        is_size = type(self.recompute) is int and self.recompute > 0
+        if not (is_size or self.recompute == "auto" or self.recompute is False):
+            raise ValueError(f'recompute must be "auto", False or a group size from 1 up, not {self.recompute!r}.')
+        if not (self.layers is None or isinstance(self.layers, slice)):
+            layers = tuple(self.layers) if isinstance(self.layers, Iterable) else ()
+            if not layers or any(type(layer) is not int for layer in layers):
+                raise ValueError(f"layers must be a range, slice or list of layer numbers, not {self.layers!r}.")
+            object.__setattr__(self, "layers", layers)
+
+    def spec(self, group: int = 1) -> Spec:
+        shared = {field.name: getattr(self, field.name) for field in fields(Spec) if field.name != "group"}
+        return Spec(**shared, group=group)
+
+    def meaning(self) -> dict[str, Any]:
+        """The options that decide what a set of routing weights computes."""
+        return {name: value for name, value in asdict(self).items() if name not in ("layers", "kernels", "recompute")}
+
+    def changed(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}

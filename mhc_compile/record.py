@@ -1,0 +1,44 @@
+"""What a converted model remembers of its conversion."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from mhc_compile.options import Options
+
+ATTRIBUTE = "mhc_record"
+
+
+class SiteRecord(NamedTuple):
+    name: str
+    """The path of its connection."""
+    stack: int
+    layer: int
+    file: str | None
+    line: int | None
+    follows_write: bool
+    """Whether its input is the previous site's output, untouched, which a replay can rebuild."""
+
+
+class LeftAlone(NamedTuple):
+    """An add that looks residual and is not converted."""
+
+    file: str | None
+    line: int | None
+    reason: str
+
+
+@dataclass
+class Record:
+    options: Options
+    sites: list[SiteRecord]
+    """In execution order. A connection that is used at several depths appears once for each."""
+    left_alone: list[LeftAlone] = field(default_factory=list)
+    inputs: Any = None
+    """The user's example inputs as plain data, so that a saved model can be converted the same way again."""
+
+
+def records(model: nn.Module) -> list[tuple[nn.Module, Record]]:
+    """The converted models in `model`, which may be a wrapper such as DDP."""
+    return [(module, vars(module)[ATTRIBUTE]) for module in model.modules() if ATTRIBUTE in vars(module)]

@@ -1,0 +1,156 @@
+"""The skip path of a site, between its read and its write."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mhc_compile.errors import UnsupportedModel
+from mhc_compile.kernels import site
+
+Number = int | float
+
+
+class Skip:
+    """Stands where the model used `x` on the skip path. Adding the branch's output to it is the write.
+
+    It takes casts, reshapes and factors on the way, as `x` did, so code that does the add need not change.
+    """
+
+    def __init__(
+        self,
+        source: Tensor,
+        streams: Tensor,
+        u: Tensor,
+        terms: int,
+        h: Tensor | None = None,
+        links: Sequence[Tensor | None] = (None, None),
+        spec_text: str = "",
+    ) -> None:
+        self.source = source
+        """The connection's input."""
+        self.streams, self.terms, self.h, self.spec_text = streams, terms, h, spec_text
+        self.shape, self.dtype, self.device, self.ndim = u.shape, streams.dtype, streams.device, u.ndim
+        self.links, self.u = links, u
+        self.branch: Tensor | None = None
+        self.origin: Skip | None = None
+        self.written = False
+        self.read_with_grad = torch.is_grad_enabled()
+
+    def write(self, y: Tensor) -> Tensor:
+        """The streams after the site, given the branch's output."""
+        origin = self.origin or self
+        first, origin.written = not origin.written, True
+        if self.h is None:
+            return self.streams + y
+        if origin.read_with_grad != torch.is_grad_enabled():
+            raise UnsupportedModel(
+                "A residual site was opened on one side of a reentrant checkpoint and closed on the other.",
+                "Checkpoint with use_reentrant=False.",
+            )
+        x, links = self.streams, self.links if first else (None, None)
+        dtype = torch.promote_types(x.dtype, y.dtype)
+        if dtype != x.dtype:
+            x, links = x.to(dtype), (None, None)
+        if y.shape != self.shape:
+            y = y.expand(self.shape)
+        if dtype == torch.float64:
+            y = y.to(dtype)
+        return site.write(x, y, self.h.to(dtype) if dtype == torch.float64 else self.h, *links, self.spec_text)
+
+    def check_written(self) -> None:
+        """Guards a write that is under a condition: without it the other streams would be lost."""
+        if not self.written:
+            raise UnsupportedModel(
+                "The model took a path on which a residual site is not closed as it was during conversion.",
+                "Pass transform example_inputs that take this path, or move the whole branch under the condition.",
+            )
+
+    def _derive(self, streams: Tensor, u: Tensor | None = None) -> "Skip":
+        links = self.links if streams is self.streams else (None, None)
+        skip = Skip(self.source, streams, self.u if u is None else u, self.terms, self.h, links, self.spec_text)
+        skip.origin, skip.branch = self.origin or self, self.branch
+        return skip
+
+    def _linear(self, function: Callable[[Tensor], Tensor]) -> "Skip":
+        skip = self._derive(function(self.streams))
+        skip.branch = None if self.branch is None else function(self.branch)
+        return skip
+
+    def add(self, other: Tensor, *, alpha: Number = 1) -> Any:
+        term = other if alpha == 1 else other * alpha
+        total = term if self.branch is None else self.branch + term
+        if self.terms == 1:
+            return self.write(total)
+        skip = self._derive(self.streams)
+        skip.branch, skip.terms = total, self.terms - 1
+        return skip
+
+    def addcmul(self, first: Tensor, second: Tensor, *, value: Number = 1) -> Any:
+        return self.add(first * second, alpha=value)
+
+    def mul(self, factor: Tensor | Number) -> "Skip":
+        if not isinstance(factor, Tensor):
+            return self if factor == 1 else self._linear(lambda x: x * factor)
+        if factor.ndim == 0 or factor.shape[-1] == 1:
+            return self._linear(lambda x: x * factor)
+        # The factor is per channel. Repeat it along the row, whose last columns may not be a stream.
+        row = self.streams.shape[-1]
+        skip = self._derive(self.streams * factor.tile(-(-row // self.shape[-1]))[..., :row])
+        skip.branch = None if self.branch is None else self.branch * factor
+        return skip
+
+    def div(self, divisor: Tensor | Number) -> "Skip":
+        return self.mul(1 / divisor)
+
+    __add__ = __radd__ = add_ = add
+    __mul__ = __rmul__ = mul_ = mul
+    __truediv__ = div_ = div
+
+    def to(self, *args: Any, **kwargs: Any) -> "Skip":
+        target = self.streams.new_empty(0).to(*args, **kwargs)
+        if target.dtype == self.dtype and target.device == self.device:
+            return self
+        skip = self._linear(lambda x: x.to(target))
+        skip.h = None if self.h is None else self.h.to(target.device)
+        return skip
+
+    def float(self) -> "Skip":
+        return self.to(torch.float32)
+
+    def type_as(self, other: Tensor) -> "Skip":
+        return self.to(other.dtype)
+
+    def clone(self) -> "Skip":
+        return self
+
+    contiguous = clone
+
+    def reshape(self, *shape: Any) -> "Skip":
+        u = self.u.reshape(*shape)
+        skip = self._derive(self.streams.reshape(*u.shape[:-1], self.streams.shape[-1]), u)
+        skip.branch = None if self.branch is None else self.branch.reshape(u.shape)
+        return skip
+
+    view = reshape
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.__name__.strip("_"), kwargs or {}
+        first, *rest = args
+        if isinstance(first, Skip) and hasattr(first, name):
+            return getattr(first, name)(*rest, **kwargs)
+        if name in ("add", "iadd", "radd"):
+            return rest[0].mul(kwargs.get("alpha", 1)).add(first)
+        if name in ("mul", "rmul"):
+            return rest[0].mul(first)
+        if name in ("view_as", "reshape_as", "expand_as", "type_as", "to"):
+            return func(first, rest[0].u.to(rest[0].dtype))
+        raise UnsupportedModel(
+            f"The skip path of a residual site reached `{func.__name__}`, which it did not during conversion.",
+            "Pass transform example_inputs that take this path.",
+        )

@@ -1,0 +1,148 @@
+"""What happens to the streams between sites and after the last one."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from mhc_compile.connection import START_ALPHA
+from mhc_compile.errors import CheckpointMismatch
+from mhc_compile.kernels.maths import NORM_EPS
+from mhc_compile.kernels.spec import routing_dtype
+from mhc_compile.options import Options
+from mhc_compile.routing import Routing
+
+FORMAT_VERSION = 1
+
+
+def check_format(version: object) -> None:
+    if version != FORMAT_VERSION:
+        raise CheckpointMismatch(
+            f"This checkpoint has mHC format {version}, and this release reads format {FORMAT_VERSION}. "
+            "Upgrade mhc-compile."
+        )
+
+
+class Streams(Routing):
+    """The streams of one stack. Calling it collapses them.
+
+    Each method passes a tensor of the plain width through as the original model would, so the same code
+    serves before the first site, after the last and where layers are skipped.
+    """
+
+    phi: nn.Parameter | None
+    bias: nn.Parameter | None
+    alpha: nn.Parameter | None
+
+    def __init__(
+        self, width: int, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None, **options: Any
+    ) -> None:
+        super().__init__()
+        self.width, self.options = width, Options(**options)
+        spec = self.options.spec()
+        self.count, self.row = spec.streams, spec.row(width) if spec.streams > 1 else width
+        learned = self.options.collapse == "learned" and self.count > 1
+        for name, shape in {"phi": (self.count, self.count * width), "bias": self.count, "alpha": 1}.items():
+            values = torch.empty(shape, device=device, dtype=routing_dtype(dtype or torch.get_default_dtype()))
+            self.register_parameter(name, nn.Parameter(values) if learned and (spec.dynamic or name == "bias") else None)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        if self.bias is not None:
+            share = torch.full((self.count,), 1 / self.count - self.options.eps, dtype=torch.float64, device="cpu")
+            self.fill("bias", share.logit())
+        if self.phi is not None and self.alpha is not None:
+            self.phi.zero_()
+            self.alpha.fill_(START_ALPHA)
+
+    def is_wide(self, x: Tensor) -> bool:
+        return self.count > 1 and x.ndim > 0 and x.shape[-1] == self.row and x.is_floating_point()
+
+    def unpack(self, x: Tensor) -> Tensor:
+        """`[..., n, C]`."""
+        body = x if self.row == self.count * self.width else x[..., : self.count * self.width]
+        return body.unflatten(-1, (self.count, self.width))
+
+    def forward(self, value: Any) -> Any:
+        """Collapses a tensor of streams, or each one in a tuple, list or dict."""
+        return self._collapse(value) if isinstance(value, Tensor) else tree_map_only(Tensor, self._collapse, value)
+
+    def _collapse(self, x: Tensor) -> Tensor:
+        if not self.is_wide(x):
+            return x
+        streams = self.unpack(x)
+        if self.bias is None:
+            return streams.sum(-2, dtype=x.dtype) if self.options.collapse == "sum" else streams.mean(-2)
+        logits = self.exact("bias", x)
+        streams = streams.to(logits.dtype)
+        if self.phi is not None:
+            normed = nn.functional.rms_norm(streams.flatten(-2), (self.count * self.width,), eps=NORM_EPS)
+            with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+                logits = self.exact("alpha", x) * (normed @ self.exact("phi", x).T) + logits
+        return ((logits.sigmoid() + self.options.eps).unsqueeze(-1) * streams).sum(-2).to(x.dtype)
+
+    def collapse_output(self, module: nn.Module, args: Any, output: Any) -> Any:
+        """A forward hook for the last block of a stack."""
+        return self(output)
+
+    def narrow(self, x: Tensor) -> Tensor:
+        """A view with the plain shape, for code that only asks for that."""
+        return x[..., : self.width] if self.is_wide(x) else x
+
+    def split(self, x: Tensor) -> list[Tensor]:
+        """A view of each stream."""
+        return [x.narrow(-1, i * self.width, self.width) for i in range(self.count)] if self.is_wide(x) else [x]
+
+    def join(self, parts: Sequence[Tensor], before: Tensor) -> Tensor:
+        """The streams `parts`, which were computed from the streams `before`."""
+        tail = before[..., self.count * self.width :]
+        if tail.shape[-1]:
+            parts = [*parts, tail.reshape(*parts[0].shape[:-1], -1).to(parts[0].dtype)]
+        return parts[0] if len(parts) == 1 else torch.cat(list(parts), -1)
+
+    def each(self, function: Callable[..., Tensor], *xs: Tensor, shared: Sequence[Any] = (), how: str = "loop") -> Tensor:
+        """Applies `function(*streams, *shared)` to each stream.
+
+        `how` names a shortcut that holds for the function: "rows" if it treats every token alike and alone,
+        "reshape" if it only regroups tokens. "random" gives all streams the same dropout mask.
+        """
+        x = xs[0]
+        if not self.is_wide(x):
+            return function(*xs, *shared)
+        if how == "reshape":
+            return x.reshape(*function(self.narrow(x), *shared).shape[:-1], self.row)
+        if how == "rows":
+            rows = [self.unpack(x).flatten(max(-3, -1 - x.ndim), -2) for x in xs]
+            return self.join([function(*rows, *shared).reshape(*x.shape[:-1], self.count * self.width)], x)
+        if how == "random":
+            mapped = torch.vmap(lambda *streams: function(*streams, *shared), -2, -2, randomness="same")
+            return self.join([mapped(*map(self.unpack, xs)).flatten(-2)], x)
+        by_stream = zip(*map(self.split, xs), strict=True)
+        return self.join([function(*(part.clone() for part in parts), *shared) for parts in by_stream], x)
+
+    def get_extra_state(self) -> Tensor:
+        """The format and options as JSON. Its bytes survive any cast of a state dict, and safetensors."""
+        text = json.dumps({"format": FORMAT_VERSION, **self.options.meaning(), "eps": float(self.options.eps)})
+        return torch.tensor(list(text.ljust(256).encode()), dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if state.is_meta:
+            return
+        saved = json.loads(bytes(state.to(torch.uint8).tolist()))
+        check_format(saved.pop("format"))
+        ours = self.options.meaning()
+        if changes := [f"{name}={value!r}, not {ours[name]!r}" for name, value in saved.items() if value != ours[name]]:
+            raise CheckpointMismatch(
+                f"This checkpoint was saved with {'; '.join(changes)}. Convert the model with the saved options."
+            )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        state_dict.setdefault(prefix + "_extra_state", self.get_extra_state())  # bare parameters load too
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def extra_repr(self) -> str:
+        return f"{self.count} x {self.width}, collapse={self.options.collapse!r}"

@@ -1,0 +1,97 @@
+"""Adds connections, streams and generated classes to a model, in a way that can be undone."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from mhc_compile.connection import Connection, Connections
+from mhc_compile.options import Options
+from mhc_compile.passes.candidates import Site
+from mhc_compile.passes.detect import Plan
+from mhc_compile.passes.facts import facts
+from mhc_compile.passes.source import extras
+from mhc_compile.passes.source.install import generated_class, swap_class
+from mhc_compile.passes.source.rewrite import Slot, SourcePlan
+from mhc_compile.streams import Streams
+
+
+@contextmanager
+def rolled_back_on_error(model: nn.Module) -> Iterator[None]:
+    before = [(m, type(m), dict(vars(m)), dict(m._modules), dict(m._forward_hooks)) for m in model.modules()]
+    try:
+        yield
+    except BaseException:
+        for module, cls, attributes, children, hooks in before:
+            module.__class__ = cls
+            for current, old in (vars(module), attributes), (module._modules, children), (module._forward_hooks, hooks):
+                current.clear()
+                current.update(old)
+        raise
+
+
+def build(kind: Any, site: Site, options: Options, training: bool, **extra: Any) -> Any:
+    """A `Connection` or `Streams` on the site's device."""
+    found = facts(site.x)
+    settings = {name: value for name, value in options.changed().items() if name != "layers"}
+    return kind(site.width, device=found.device, dtype=found.dtype, **settings, **extra).train(training)
+
+
+def leave_fast_paths(module: nn.Module) -> None:
+    """torch's own encoder has fused paths that bypass the Python code that was edited."""
+    if isinstance(module, nn.TransformerEncoderLayer):
+        module.activation_relu_or_gelu = 0
+    elif isinstance(module, nn.TransformerEncoder):
+        module.use_nested_tensor = False
+
+
+def attach(model: nn.Module, plan: Plan, source: SourcePlan, options: Options, root_extras: tuple[Any, ...]) -> tuple[dict[Site, str], list[str]]:
+    """Returns the paths of each site's connection and of each stack's streams."""
+    connections: dict[Slot, Connection] = {}
+    streams: dict[int, Streams] = {}
+    more: dict[nn.Module, dict[Any, None]] = defaultdict(dict)
+    for stack, home in zip(plan.stacks, source.homes, strict=True):
+        for index, site in enumerate(stack):
+            if (slot := source.slots[site]) not in connections:
+                connections[slot] = build(Connection, site, options, slot.module.training, index=index)
+        if id(home) not in streams:
+            streams[id(home)] = build(Streams, stack[0], options, home.module.training)
+            home.module.add_module(home.name, streams[id(home)])
+            for user in home.users - {home.module}:
+                vars(user)[home.name] = streams[id(home)]  # a reference, not a child: the state dict lists it once
+            if home.exit is not None:
+                home.exit.register_forward_hook(streams[id(home)].collapse_output, prepend=True)
+            if type(home.module).forward is not nn.Module.forward:
+                more[home.module][extras.explain_width_errors] = None
+
+    by_attribute = defaultdict(list)
+    for slot in connections:
+        by_attribute[slot.module, slot.name].append(slot)
+    for (module, name), slots in by_attribute.items():
+        layers = [slot.layer for slot in slots if slot.layer is not None]
+        members = [connections[slot] for slot in slots]
+        module.add_module(name, Connections(layers, members, name) if layers else members[0])
+
+    paths = {module: name for name, module in model.named_modules()}
+    for home in source.homes:
+        around = [m for m in _ancestors(model, paths[home.module]) if hasattr(m, "can_record_outputs")]
+        if around:
+            more[around[-1]][extras.collapse_hidden_states] = None
+    for module in {home.module for home in source.homes} | {slot.module for slot in connections}:
+        if isinstance(module, nn.Sequential):
+            more[module][extras.hide_routing] = None
+    if root_extras:
+        more[model] |= dict.fromkeys(root_extras)
+    rewrites = source.rewrites()
+    for module in rewrites.keys() | more.keys():
+        leave_fast_paths(module)
+        swap_class(module, generated_class(type(module), rewrites.get(module, ()), tuple(more.get(module, ()))))
+    site_paths = {site: paths[connections[source.slots[site]]] for site in plan.sites}
+    return site_paths, [paths[streams[id(home)]] for home in source.homes]
+
+
+def _ancestors(model: nn.Module, path: str) -> list[nn.Module]:
+    parts = path.split(".") if path else []
+    return [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts) + 1)]

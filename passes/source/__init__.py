@@ -1,0 +1,1 @@
+"""The source rewrite: `syntax` finds the code, `sites` and `trunk` choose edits, `install` makes them run."""

@@ -1,0 +1,122 @@
+"""Connects recorded steps to their syntax, and collects the edits for each module."""
+
+import ast
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cache
+from types import CodeType
+from typing import NamedTuple
+
+from torch import nn
+from torch.fx import Node
+
+from mhc_compile.errors import UnsupportedModel
+from mhc_compile.passes.frames import Call, Step
+from mhc_compile.passes.source.install import defining_class
+from mhc_compile.passes.source.syntax import Edit, File, load_file
+
+TRACE_IT = "Trace the model with torch.export or torch.fx.symbolic_trace, and transform the result."
+
+
+class Method(NamedTuple):
+    """A method of one module."""
+
+    module: nn.Module
+    owner: type
+    code: CodeType
+    file: File
+    tree: ast.FunctionDef
+
+    @property
+    def self_name(self) -> str:
+        return self.code.co_varnames[0]
+
+
+@dataclass
+class Context:
+    edits: dict[Method, set[Edit]] = field(default_factory=lambda: defaultdict(set))
+    avoided: set[CodeType] = field(default_factory=set)
+    """Helpers that cannot hold a read, because they cannot tell their callers' sites apart."""
+
+    def __post_init__(self) -> None:
+        self.file = cache(load_file)
+        self._defining_class = cache(defining_class)
+        self._unparse = cache(ast.unparse)
+
+    def tree(self, code: CodeType) -> tuple[File, ast.FunctionDef] | None:
+        file = self.file(code.co_filename)
+        tree = file.function(code) if file else None
+        return (file, tree) if file and tree else None
+
+    def method(self, call: Call) -> Method | None:
+        """The method whose text holds this call's code, if it can be edited."""
+        if call.code in self.avoided or not (found := self.tree(call.code)):
+            return None
+        if call.module is not None and (owner := self._defining_class(type(call.module), call.code)):
+            return Method(call.module, owner, call.code, *found)
+        for outer in list(call.ancestry())[1:]:  # a function defined inside a method
+            if call.code in outer.code.co_consts:
+                return self.method(outer)
+        return None
+
+    def syntax(self, step: Step) -> ast.AST:
+        found = self.tree(step.call.code)
+        if found is None:
+            raise refusal(step, f"The source of `{step.call.code.co_name}` is not available.", TRACE_IT)
+        return found[0].node_at(found[1], step.position)
+
+    def statements(self, step: Step) -> list[ast.stmt]:
+        node = self.syntax(step)
+        file, tree = self.tree(step.call.code) or (None, None)
+        return file.statements(node, tree) if file and tree else []
+
+    def inner_steps(self, step: Step) -> dict[ast.AST, Step]:
+        """The steps that computed parts of this step's expression."""
+        root, inner, steps = self.syntax(step), {}, step.call.steps
+        parts = set(ast.walk(root)) - {root}
+        position = next((i for i in reversed(range(len(steps))) if steps[i] is step), len(steps))
+        for earlier in reversed(steps[:position]):
+            node = self.syntax(earlier)
+            if node not in parts:
+                break
+            inner.setdefault(node, earlier)
+        return inner
+
+    def holders(self, step: Step, value: Node, root: ast.AST | None = None) -> list[ast.expr]:
+        """The largest parts of the step's expression that give `value`, left to right."""
+        inner, found = self.inner_steps(step), []
+
+        def visit(node: ast.AST) -> None:
+            is_variable = isinstance(node, ast.Name | ast.Subscript | ast.Attribute)
+            if is_variable and step.held.get(self._unparse(node)) is value:
+                found.append(node)
+            elif node in inner and inner[node].made:
+                if value in inner[node].made:
+                    found.append(node)
+            else:
+                for child in ast.iter_child_nodes(node):
+                    visit(child)
+
+        top = root or self.syntax(step)
+        for child in [top] if root else ast.iter_child_nodes(top):
+            visit(child)
+        return [node for node in found if isinstance(node, ast.expr)]
+
+    def add(self, method: Method, *edits: Edit) -> None:
+        self.edits[method].update(edits)
+
+
+def refusal(step: Step, cause: str, way_out: str = TRACE_IT) -> UnsupportedModel:
+    return UnsupportedModel(cause, way_out, step.call.code.co_filename, step.position[0])
+
+
+def common_call(steps: list[Step]) -> Call:
+    """The innermost call during which all the steps ran."""
+    shared = set.intersection(*(set(step.call.ancestry()) for step in steps))
+    return next(call for call in steps[0].call.ancestry() if call in shared)
+
+
+def step_in(call: Call, step: Step) -> Step:
+    found = step.within(call)
+    assert found is not None
+    return found

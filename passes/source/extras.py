@@ -1,0 +1,77 @@
+"""Members that some generated classes need besides their edited methods. Pickles name these functions."""
+
+import re
+import traceback
+from collections.abc import Iterator
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mhc_compile.connection import Connections
+from mhc_compile.errors import UnsupportedModel
+from mhc_compile.routing import Routing
+from mhc_compile.streams import Streams
+
+
+def hide_routing(cls: type) -> dict[str, Any]:
+    """Keeps an `nn.Sequential` from running the modules that were added to it."""
+
+    def iterate(self: nn.Sequential) -> Iterator[Any]:
+        return iter([child for child in self._modules.values() if not isinstance(child, Routing | Connections)])
+
+    return {"__iter__": iterate, "__len__": lambda self: len(list(iterate(self)))}
+
+
+def _stacks(module: nn.Module) -> list[Streams]:
+    return [child for child in module.modules() if isinstance(child, Streams)]
+
+
+def explain_width_errors(cls: Any) -> dict[str, Any]:
+    """Code that the conversion never saw run meets the wide tensor, and fails on its shape. Says why."""
+    inner = cls.forward
+
+    @wraps(inner)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return inner(self, *args, **kwargs)
+        try:
+            return inner(self, *args, **kwargs)
+        except RuntimeError as error:
+            numbers = set(re.findall(r"\d+", str(error))) if type(error) is RuntimeError else ()
+            if not any(s.count > 1 and {str(s.row), str(s.width)} <= set(numbers) for s in _stacks(self)):
+                raise
+            edited = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith("mhc/")]
+            raise UnsupportedModel(
+                f"Code that did not run during conversion met the streams: `{edited[-1].line if edited else error}`.",
+                "Convert again, and pass transform example_inputs that take this path.",
+            ) from error
+
+    return {"forward": forward}
+
+
+def collapse_hidden_states(cls: Any) -> dict[str, Any]:
+    """transformers gathers hidden states with hooks on the blocks, which see the streams."""
+    inner = cls.forward
+
+    def collapse(self: Any, states: Any) -> Any:
+        if not isinstance(states, tuple):
+            return states
+        stacks = _stacks(self)
+        for streams in stacks:
+            if all(other.width != streams.row for other in stacks):
+                states = tuple(streams(x) if isinstance(x, Tensor) and x.ndim == 3 else x for x in states)
+        return states
+
+    @wraps(inner)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        output = inner(self, *args, **kwargs)
+        if isinstance(output, tuple):
+            return tuple(collapse(self, item) for item in output)
+        for key in list(output.keys()) if isinstance(output, dict) else ():
+            if key.endswith("hidden_states"):
+                output[key] = collapse(self, output[key])
+        return output
+
+    return {"forward": forward}

@@ -1,0 +1,128 @@
+"""Turns plans into edits of the model's methods, and says which module gets which new attribute."""
+
+import ast
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from mhc_compile.passes.candidates import Site
+from mhc_compile.passes.capture import Capture
+from mhc_compile.passes.detect import Plan
+from mhc_compile.passes.source import sites
+from mhc_compile.passes.source.context import Context, Method, refusal
+from mhc_compile.passes.source.install import Rewrite
+from mhc_compile.passes.source.sites import Placement
+from mhc_compile.passes.source.syntax import Edit
+from mhc_compile.passes.source.trunk import TrunkEditor
+
+STREAMS = "mhc_streams"
+
+
+class Slot(NamedTuple):
+    """The home of a connection: an attribute of a module and, for a site inline in a loop, the layer it serves."""
+
+    module: nn.Module
+    name: str
+    layer: nn.Module | int | None = None
+
+
+@dataclass
+class Home:
+    """The home of a stack's `Streams`."""
+
+    module: nn.Module
+    name: str
+    users: set[nn.Module] = field(default_factory=set)
+    exit: nn.Module | None = None
+
+
+@dataclass
+class SourcePlan:
+    edits: dict[Method, set[Edit]]
+    slots: dict[Site, Slot]
+    homes: list[Home]
+    """One for each stack of the plan. Stacks that run the same blocks share one."""
+    placements: dict[Site, Placement]
+
+    def rewrites(self) -> dict[nn.Module, tuple[Rewrite, ...]]:
+        found, texts = defaultdict(list), dict[Any, str]()
+        for method, edits in self.edits.items():
+            key = method.code, frozenset(edits)
+            if key not in texts:
+                start, (_, end) = method.file.line_starts[method.tree.lineno - 1], method.file.span(method.tree)
+                line_end = method.file.data.find(b"\n", end)
+                texts[key] = method.file.render((start, max(end, line_end)), edits)
+            found[method.module].append(Rewrite(method.owner, method.code.co_name, texts[key]))
+        return {module: tuple(sorted(rewrites, key=lambda r: r.name)) for module, rewrites in found.items()}
+
+    def depends_on_training(self) -> bool:
+        """Whether an edited method has an `if` on the training flag, and so may have paths that were not seen."""
+        tests = [n.test for tree in {m.tree for m in self.edits} for n in ast.walk(tree) if isinstance(n, ast.If | ast.IfExp)]
+        return any(isinstance(node, ast.Attribute) and node.attr == "training" for test in tests for node in ast.walk(test))
+
+
+class SourcePlanner:
+    def __init__(self, model: nn.Module, edit_everything: bool) -> None:
+        self.paths = {module: name for name, module in model.named_modules()}
+        self.context, self.edit_everything = Context(), edit_everything
+        self.names: dict[Any, str] = {}
+        self.taken: dict[Any, set[str]] = defaultdict(set)
+        self.homes: dict[Slot, Home] = {}
+
+    def plan(self, capture: Capture, plan: Plan) -> SourcePlan:
+        """A second call, for another run of the model, adds to the edits of the first."""
+        placements, keys = self._place(plan.sites)
+        slots = {site: self._slot(placement, keys[site]) for site, placement in placements.items()}
+        for site, placement in placements.items():
+            lookup = f".of({keys[site]})" if keys[site] else ""
+            sites.edit(self.context, placement, f"{placement.method.self_name}.{slots[site].name}{lookup}")
+        homes = []
+        for stack in plan.stacks:
+            editor = TrunkEditor(self.context, capture, [placements[site] for site in stack])
+            assert editor.loop.module is not None
+            home = next((self.homes[slots[site]] for site in stack if slots[site] in self.homes), None)
+            if home is None:
+                others = {id(other) for other in self.homes.values() if other.module is editor.loop.module}
+                home = Home(editor.loop.module, STREAMS + (f"_{len(others)}" if others else ""))
+            self.homes |= dict.fromkeys((slots[site] for site in stack), home)
+            editor.edit(home.name, self.edit_everything)
+            home.users |= editor.users
+            home.exit = home.exit or editor.exit
+            homes.append(home)
+        return SourcePlan({m: set(edits) for m, edits in self.context.edits.items()}, slots, homes, placements)
+
+    def _place(self, all_sites: list[Site]) -> tuple[dict[Site, Placement], dict[Site, str | None]]:
+        """Also finds, where one line of one module serves several layers, the variable that tells them apart."""
+        placements = {site: sites.place(self.context, site) for site in all_sites}
+        groups, keys = defaultdict(list), {}
+        for placement in placements.values():
+            groups[placement.method.module, placement.statement].append(placement)
+        for group in groups.values():
+            key, weights = None, {placement.site.weight for placement in group}
+            if len(weights) > 1:
+                options = [placement.loop_keys() for placement in group]
+                pairs = {k: {(o.get(k), p.site.weight) for o, p in zip(options, group, strict=True)} for k in options[0]}
+                telling = [k for k, seen in pairs.items() if len(seen) == len({value for value, _ in seen} - {None})]
+                key = min(telling, key=lambda k: len(pairs[k]), default=None)
+                if key is None:
+                    if len({placement.call for placement in group}) == 1 or group[0].call.code in self.context.avoided:
+                        raise refusal(group[0].uses[0], "No local variable tells which layer this residual site is in.", "Loop over the layers, or over their numbers.")
+                    self.context.avoided.add(group[0].call.code)
+                    return self._place(all_sites)
+            keys |= dict.fromkeys((placement.site for placement in group), key)
+        return placements, keys
+
+    def _slot(self, placement: Placement, key: str | None) -> Slot:
+        module, site = placement.method.module, placement.site
+        by_weight, by_line = (module, site.weight), placement.statement
+        name = (not key and self.names.get(by_weight)) or self.names.get(by_line)
+        if not name:
+            path = site.weight.removeprefix(f"{site.block if key else self.paths[module]}.")
+            stem = next((part for part in path.split(".")[:-1] if part.isidentifier()), "branch")
+            options = (f"{stem}{i or ''}_mhc" for i in range(len(self.names) + 2))
+            name = next(o for o in options if o not in self.taken[type(module)] and not hasattr(module, o))
+        self.taken[type(module)].add(name)
+        self.names[by_weight] = self.names[by_line] = name
+        return Slot(module, name, placement.loop_keys()[key] if key else None)

@@ -1,0 +1,133 @@
+"""Source files, the syntax behind a recorded step, and edits to the text that keep its comments."""
+
+import ast
+import linecache
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from functools import cached_property, lru_cache
+from itertools import accumulate
+from types import CodeType
+from typing import Any, NamedTuple
+
+from mhc_compile.errors import UnsupportedModel
+
+Span = tuple[int, int]
+"""Offsets into a file's UTF-8 bytes."""
+
+Function = ast.FunctionDef | ast.Lambda
+
+
+class Edit(NamedTuple):
+    """Replaces a span by text and by other spans, which bring their own edits along."""
+
+    span: Span
+    parts: tuple[str | Span, ...]
+    rank: int = 0
+    """Among edits of one span, a higher rank goes first, or outside."""
+
+
+class File:
+    def __init__(self, name: str, text: str) -> None:
+        self.name, self.data, self.tree = name, text.encode(), ast.parse(text)
+        self.line_starts = [0, *accumulate(map(len, self.data.splitlines(keepends=True)))]
+        self.parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+        self._found: dict[Any, ast.AST] = {}
+
+    def span(self, node: Any) -> Span:
+        return self.line_starts[node.lineno - 1] + node.col_offset, self.line_starts[node.end_lineno - 1] + node.end_col_offset
+
+    def text(self, node: ast.AST) -> str:
+        start, end = self.span(node)
+        return self.data[start:end].decode()
+
+    @cached_property
+    def _functions(self) -> dict[tuple[str, int], ast.FunctionDef]:
+        found = [node for node in ast.walk(self.tree) if isinstance(node, ast.FunctionDef)]
+        return {(f.name, min(node.lineno for node in (f, *f.decorator_list))): f for f in found}
+
+    def function(self, code: CodeType) -> ast.FunctionDef | None:
+        return self._functions.get((code.co_name, code.co_firstlineno))
+
+    def node_at(self, root: ast.AST, position: tuple[Any, ...]) -> ast.AST:
+        """The smallest expression or statement under `root` that covers an instruction's position."""
+        if (root, position) not in self._found:
+            line, end_line, column, end_column = position
+            if column is None:
+                raise UnsupportedModel("Python has no column information.", "Run it without -X no_debug_ranges.")
+            start, end = self.line_starts[line - 1] + column, self.line_starts[end_line - 1] + end_column
+            nodes = [node for node in ast.walk(root) if isinstance(node, ast.expr | ast.stmt)]
+            covering = [node for node in nodes if self.span(node)[0] <= start and end <= self.span(node)[1]]
+            self._found[root, position] = covering[-1] if covering else root
+        return self._found[root, position]
+
+    def ancestry(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node is not self.tree:
+            yield node
+            node = self.parents[node]
+
+    def contains(self, outer: ast.AST, inner: ast.AST) -> bool:
+        return any(node is outer for node in self.ancestry(inner))
+
+    def statements(self, node: ast.AST, function: ast.AST) -> list[ast.stmt]:
+        """The statements of `function` around `node`, outermost first."""
+        chain = list(self.ancestry(node))
+        return [item for item in reversed(chain[: chain.index(function)]) if isinstance(item, ast.stmt)]
+
+    def block(self, statement: ast.stmt) -> list[ast.stmt]:
+        """The list of statements that `statement` is one of."""
+        fields = (value for _, value in ast.iter_fields(self.parents[statement]))
+        return next(value for value in fields if isinstance(value, list) and statement in value)
+
+    def indent(self, statement: ast.AST) -> str | None:
+        """None if the statement shares its line with what comes before it."""
+        start = self.span(statement)[0]
+        before = self.data[self.line_starts[statement.lineno - 1] : start].decode()  # type: ignore[attr-defined]
+        return None if before.strip() else before
+
+    def insert_before(self, statement: ast.stmt, code: str, rank: int = 0) -> Edit:
+        indent, (start, _) = self.indent(statement), self.span(statement)
+        return Edit((start, start), (code + ("; " if indent is None else "\n" + indent),), rank)
+
+    def insert_after(self, statement: ast.stmt, code: str, rank: int = 0) -> Edit:
+        indent, (_, end) = self.indent(statement), self.span(statement)
+        line_end = self.line_starts[statement.end_lineno or 0]
+        rest = self.data[end:line_end].rstrip(b"\n")
+        if indent is None or rest.lstrip().startswith(b";"):
+            return Edit((end, end), ("; " + code,), rank)
+        return Edit((end + len(rest),) * 2, ("\n" + indent + code,), rank + len(indent))
+
+    def wrap(self, node: ast.AST, before: str, after: str = ")", rank: int = 0) -> Edit:
+        return Edit(self.span(node), (before, self.span(node), after), rank)
+
+    def render(self, span: Span, edits: Iterable[Edit]) -> str:
+        """The text of `span` with the edits applied."""
+        ordered = sorted(set(edits), key=lambda e: (e.span[0], e.span[0] != e.span[1], -e.span[1], -e.rank, repr(e.parts)))
+        starts, used = [edit.span[0] for edit in ordered], set[Edit]()
+
+        def text(span: Span, active: frozenset[Edit]) -> str:
+            pieces, at = [], span[0]
+            for edit in ordered[bisect_left(starts, at) :]:
+                start, end = edit.span
+                if start < at or end > span[1] or edit in active or (start == end and (active or edit in used)):
+                    continue
+                used.add(edit)
+                pieces.append(self.data[at:start].decode())
+                pieces += [part if isinstance(part, str) else text(part, active | {edit}) for part in edit.parts]
+                at = end
+            return "".join([*pieces, self.data[at : span[1]].decode()])
+
+        return text(span, frozenset())
+
+
+@lru_cache(maxsize=64)
+def _parse(name: str, text: str) -> File:
+    return File(name, text)
+
+
+def load_file(name: str) -> File | None:
+    text = "".join(linecache.getlines(name))
+    return _parse(name, text) if text else None
+
+
+def names(node: ast.AST, context: type = ast.Load) -> set[str]:
+    return {item.id for item in ast.walk(node) if isinstance(item, ast.Name) and isinstance(item.ctx, context)}

@@ -1,0 +1,262 @@
+"""The edits between and after a stack's sites: ops on each stream, side consumers, and the collapse."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torch import nn
+from torch.fx import Node
+
+from mhc_compile.passes.capture import Capture, step_of
+from mhc_compile.passes.facts import CASTS, NORMS, POINTWISE, RANDOM, REDUCTIONS, RESHAPES, facts
+from mhc_compile.passes.frames import Call, Step
+from mhc_compile.passes.source.context import Context, Method, common_call, refusal, step_in
+from mhc_compile.passes.source.sites import Placement
+from mhc_compile.passes.source.syntax import Edit, Span, names
+
+_SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
+
+
+def _shortcut(ops: list[Node], wide: set[Node]) -> str | None:
+    """How `Streams.each` may run these ops. None if they are right on the wide tensor as they stand."""
+    kinds = {facts(node).name for node in ops} - {"item_of"}
+    others = [facts(source) for node in ops for source in facts(node).inputs if source not in wide]
+    if kinds & RANDOM:
+        return "random"
+    if kinds <= POINTWISE and all(other.scalar for other in others):
+        return None
+    if kinds <= RESHAPES | {"contiguous"}:
+        return "reshape"
+    reduces_rows = all(
+        (facts(node).shape or ())[:-1] == (facts(facts(node).inputs[0]).shape or ())[:-1]
+        and {-1, (-1,)} & {tuple(arg) if isinstance(arg, list) else arg for arg in (*node.args[1:], *node.kwargs.values())}
+        for node in ops
+        if facts(node).name in REDUCTIONS
+    )
+    by_channel = all(other.scalar or (len(other.shape or ()) == 1) for other in others)
+    return "rows" if kinds <= POINTWISE | NORMS | REDUCTIONS | CASTS and reduces_rows and by_channel else "loop"
+
+
+class TrunkEditor:
+    def __init__(self, context: Context, capture: Capture, placements: list[Placement]) -> None:
+        self.context, self.capture, self.placements = context, capture, placements
+        self.sites = [placement.site for placement in placements]
+        self.wide = {node for site in self.sites for node in (site.out, *site.trunk)}
+        self.opened = {placement.site.x: placement for placement in placements}
+        ends = [step_of(site.out) for site in self.sites] + [placement.uses[0] for placement in placements]
+        self.aware = {call for step in ends for call in step.call.ancestry()}
+        """The calls that see the streams."""
+        self.loop = self._loop_call([*ends, step_of(self.sites[-1].end)])
+        self.name = ""
+        self.users: set[nn.Module] = set()
+        """The modules whose edited code refers to the stack's `Streams`."""
+        self.exit: nn.Module | None = None
+        """A block whose output is to be collapsed by a hook, where the loop around it goes on."""
+
+    def _loop_call(self, steps: list[Step]) -> Call:
+        """The method call that runs the stack's blocks."""
+        calls = [call for call in common_call(steps).ancestry() if call.module is not None]
+        methods = [call for call in calls if self.context.method(call)]
+        if not methods:
+            raise refusal(steps[0], "The loop over these blocks is not in a method whose source is available.")
+        consumers = [step_of(user) for user in self.sites[-1].end.users if step_of(user)]
+        for call in methods:
+            if type(call.module).forward is not nn.Sequential.forward or any(s.within(call) for s in consumers):  # type: ignore[union-attr]
+                return call
+        return methods[-1]
+
+    def streams(self, method: Method) -> str:
+        self.users.add(method.module)
+        return f"{method.self_name}.{self.name}"
+
+    def editable(self, step: Step) -> tuple[Step, Method] | None:
+        """The innermost step around this one whose code sees the streams, if that can be edited."""
+        seeing = next((outer for outer in step.ancestry() if outer.call in self.aware), None)
+        method = seeing and self.context.method(seeing.call)
+        return (seeing, method) if seeing and method else None
+
+    def edit(self, name: str, edit_everything: bool) -> None:
+        """`edit_everything` is for streams with columns of their own at the end, which no op may touch."""
+        self.name = name
+        for site in self.sites:
+            for step, ops in self._expressions(site.trunk):
+                if how := _shortcut(ops, self.wide) or ("rows" if edit_everything else None):
+                    self._each_stream(step, ops, how)
+        collapsed_at = self._collapse_at_end()
+        for value in self.wide:
+            self._side_consumers(value, collapsed_at if value is self.sites[-1].end else None)
+        self._stashes()
+
+    def _expressions(self, ops: list[Node]) -> Iterator[tuple[Step, list[Node]]]:
+        """Groups trunk ops by the outermost expression that they are part of."""
+        by_step: dict[Step, list[Node]] = defaultdict(list)
+        for node in ops:
+            by_step[next(s for s in step_of(node).ancestry() if s.call in self.aware)].append(node)
+        for step in reversed(list(by_step)):
+            if step in by_step:
+                inner = self.context.inner_steps(step).values() if self.context.tree(step.call.code) else ()
+                yield step, [node for part in (*inner, step) for node in by_step.pop(part, ())]
+
+    def _each_stream(self, step: Step, ops: list[Node], how: str) -> None:
+        method = self.context.method(step.call)
+        if method is None:
+            raise refusal(step, "This op on the residual trunk is not in a method whose source is available.")
+        file, top, streams = method.file, self.context.syntax(step), self.streams(method)
+        own, inner = set(ops), self.context.inner_steps(step)
+        values = {source for node in ops for source in node.all_input_nodes if source in self.wide - own}
+        steps = [step, *(part for part in inner.values() if own & set(part.made))]
+        holders = [node for part in steps for value in values for node in self.context.holders(part, value)]
+        if not holders or any((facts(value).shape or ())[-1] != self.sites[0].width for value in values):
+            raise refusal(step, "This op on the residual trunk cannot be applied to each stream.", "Move it into a module.")
+        option = "" if how == "loop" else f', how="{how}"'
+        statement = self.context.statements(step)[-1]
+        if not isinstance(top, ast.AugAssign) and ops[-1].meta.get("mutates") and isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign) and (isinstance(statement, ast.Expr) or isinstance(top, ast.Subscript)):
+            return self._in_place(method, statement, holders[0], streams)
+        if isinstance(top, ast.AugAssign) and not isinstance(top.target, ast.Name):
+            return self._in_place(method, statement, holders[0], streams)
+        match top:
+            case ast.Call(func=function, args=[argument], keywords=[]) if holders == [argument]:
+                parts = (f"{streams}.each(", file.span(function), ", ", file.span(argument), f"{option})")
+                return self.context.add(method, Edit(file.span(top), parts, rank=1))
+        # Operands that do not come from the trunk are computed once, outside the lambda.
+        fixed = [n for n, part in inner.items() if part.made and not own & set(part.made) and n not in holders]
+        fixed = [n for n in fixed if not any(file.contains(other, n) for other in fixed + holders if other is not n)]
+        labels = {node: node.id if isinstance(node, ast.Name) else f"stream{i or ''}" for i, node in enumerate(holders)}
+        arguments = {label: node for node, label in labels.items()}
+        labels |= {node: f"operand{i or ''}" for i, node in enumerate(fixed)}
+
+        def with_labels(node: ast.AST) -> str:
+            return file.render(file.span(node), [Edit(file.span(n), (label,)) for n, label in labels.items()])
+
+        lead, body = "", with_labels(top)
+        if isinstance(top, ast.AugAssign):
+            lead, body = f"{file.text(top.target)} = ", f"{file.text(top.target)} {_SYMBOLS[type(top.op)]} ({with_labels(top.value)})"
+        parameters = ", ".join([*arguments, *(labels[node] for node in fixed)])
+        pieces: list[str | Span] = [f"{lead}{streams}.each(lambda {parameters}: {body}"]
+        for node in arguments.values():
+            pieces += [", ", node.id if isinstance(node, ast.Name) else file.span(node)]
+        for i, node in enumerate(fixed):
+            pieces += [", " if i else ", shared=[", file.span(node), "]" if node is fixed[-1] else ""]
+        return self.context.add(method, Edit(file.span(top), (*pieces, f"{option})"), rank=1))
+
+    def _in_place(self, method: Method, statement: ast.stmt, holder: ast.expr, streams: str) -> None:
+        """Runs a statement such as `x[mask] += y` on a view of each stream."""
+        file = method.file
+        mentions = [node for node in ast.walk(statement) if isinstance(node, ast.expr) and ast.unparse(node) == ast.unparse(holder)]
+        body = file.render(file.span(statement), [Edit(file.span(node), ("stream",)) for node in mentions])
+        loop = f"for stream in {streams}.split({file.text(holder)}):\n{file.indent(statement)}    {body}"
+        self.context.add(method, Edit(file.span(statement), (loop,), rank=1))
+
+    def _side_consumers(self, value: Node, collapsed_at: int | None) -> None:
+        placement = self.opened.get(value)
+        on_trunk = {*placement.site.inputs, placement.site.path[0]} if placement else set()
+        uses = [(step_of(u), value in facts(u).inputs) for u in value.users if u not in self.wide and u not in on_trunk]
+        uses += [(step, False) for step in self.capture.peeks.get(value, ())]
+        reading = {found[0] for step, reads in uses if step and reads and (found := self.editable(step))}
+        for found in dict.fromkeys(self.editable(step) for step, _ in uses if step):
+            if not found or not found[0].within(self.loop) or (collapsed_at and found[0].time >= collapsed_at):
+                continue
+            step, method = found
+            if step not in reading and self._leads_on(step, value):
+                continue
+            after_read = placement is not None and self._after_read(placement, step)
+            for holder in self.context.holders(step, value):
+                if step not in reading:
+                    if not after_read and not _asks_leading_size(method, holder):
+                        self.context.add(method, method.file.wrap(holder, f"{self.streams(method)}.narrow(", rank=2))
+                elif after_read and placement and step.call is placement.call and isinstance(holder, ast.Name):
+                    text = f"{self.streams(method)}({placement.skip_name}.source)"
+                    self.context.add(method, Edit(method.file.span(holder), (text,), rank=2))
+                else:
+                    self.context.add(method, method.file.wrap(holder, f"{self.streams(method)}(", rank=2))
+
+    def _leads_on(self, step: Step, value: Node) -> bool:
+        """Whether the step also takes the value along the trunk, so that it must get the streams themselves."""
+        return any(user in self.wide and step_of(user).within(step.call) is step for user in value.users)
+
+    def _after_read(self, placement: Placement, step: Step) -> bool:
+        local = step.within(placement.call)
+        if local is None:
+            return False
+        file, first = placement.method.file, min(placement.uses[0].time, placement.skip_step.time)
+        start = file.span(self.context.syntax(local))[0]
+        return local.time > first or (start >= file.span(placement.statement)[0] and local.time >= facts(placement.site.x).index)
+
+    def _collapse_at_end(self) -> int | None:
+        """Returns the time from which the code holds the collapsed value."""
+        end, call = self.sites[-1].end, self.loop
+        method, made_by = self.context.method(call), step_in(call, step_of(end))
+        assert method is not None
+        chain = self.context.statements(made_by)
+        taps = {
+            step.offset
+            for value in self.wide - {end}
+            for user in value.users
+            if step_of(user) and (step := step_of(user).within(call)) and step.offset != made_by.offset
+        }
+        later = [step for user in end.users if step_of(user) and (step := step_of(user).within(call))]
+        blocking = [step for step in later if step is not made_by and step.offset not in taps]
+        blocking += [call.last] if call.last else []
+        following = [step for step in (*call.steps, call.last) if step and step.time > facts(end).index]
+        for statement in chain:
+            if any(statement in self.context.statements(step) for step in blocking):
+                continue
+            after = next(step for step in following if statement not in self.context.statements(step))
+            roots = {key.split("[")[0].split(".")[0] for key, value in after.held.items() if value is end}
+            if holding := sorted(roots & names(statement, ast.Store)):
+                for name in [name for name in holding if name in after.held] or holding:
+                    edit = method.file.insert_after(statement, f"{name} = {self.streams(method)}({name})")
+                    self.context.add(method, edit)
+                if statement is chain[-1] and any(isinstance(outer, ast.For | ast.While) for outer in chain):
+                    raise refusal(made_by, "The stack ends in the middle of this loop.")
+                return after.time
+        top = self.context.syntax(made_by)
+        if not any(isinstance(outer, ast.For | ast.While) for outer in chain) and isinstance(top, ast.expr):
+            self.context.add(method, method.file.wrap(top, f"{self.streams(method)}(", rank=3))
+            return made_by.time + len(made_by.made)
+        callees = [step.call.module for step in step_of(end).ancestry() if step.call.module not in (None, call.module)]
+        if not callees:
+            raise refusal(made_by, "The stack ends in the middle of this loop, and not at the end of a module.")
+        depth = len(call.scope)
+        self.exit = next(s.call.module for s in reversed(list(step_of(end).ancestry())) if len(s.call.scope) > depth)
+        return facts(made_by.made[-1]).index + 1
+
+    def _stashes(self) -> None:
+        """Collapses the trunk where the loop puts it aside, as hidden states, also under flags that were off."""
+        method = self.context.method(self.loop)
+        assert method is not None
+        steps = [*self.loop.steps, *([self.loop.last] if self.loop.last else [])]
+        variables = {key for step in steps for key, value in step.held.items() if isinstance(value, Node) and value in self.wide}
+        for node in ast.walk(method.tree):
+            match node:
+                case ast.Call(func=ast.Attribute(attr="append"), args=[kept]):
+                    pass
+                case ast.BinOp(op=ast.Add(), right=ast.Tuple(elts=[kept]) | ast.List(elts=[kept])):
+                    pass
+                case ast.AugAssign(op=ast.Add(), value=ast.Tuple(elts=[kept]) | ast.List(elts=[kept])):
+                    pass
+                case ast.Assign(targets=[ast.Subscript() | ast.Attribute() as target], value=kept) if ast.unparse(target) not in variables:
+                    pass
+                case ast.Return(value=ast.Name() as kept) if self.exit is None and _is_early(method, node):
+                    pass
+                case _:
+                    continue
+            if ast.unparse(kept) in variables:
+                self.context.add(method, method.file.wrap(kept, f"{self.streams(method)}(", rank=2))
+
+
+def _is_early(method: Method, statement: ast.AST) -> bool:
+    """Whether a `return` leaves a loop of the method itself."""
+    around = list(method.file.ancestry(statement))
+    function = next(node for node in around if isinstance(node, ast.FunctionDef))
+    return function is method.tree and any(isinstance(node, ast.For) for node in around[: around.index(function)])
+
+
+def _asks_leading_size(method: Method, holder: ast.expr) -> bool:
+    """Whether the expression goes on as `.shape[0]`, `.size()[:2]` or the like."""
+    node = method.file.parents[holder]
+    if not (isinstance(node, ast.Attribute) and node.attr in ("shape", "size")):
+        return False
+    node = method.file.parents[node]
+    node = method.file.parents[node] if isinstance(node, ast.Call) else node
+    return isinstance(node, ast.Subscript) and ast.unparse(node.slice) in ("0", ":-1", "-2", ":1")
