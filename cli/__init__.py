@@ -1,0 +1,1 @@
+"""The `mhc-compile` command."""

@@ -135,7 +135,7 @@ def inner_products(problem: Problem) -> Tile:
 
 
 def fuses_phi_gradient(problem: Problem, dz_itemsize: int) -> bool:
-    return problem.spec.dynamic and problem.spec.streams <= 4 and dz_itemsize == 2
+    return problem.spec.dynamic and problem.spec.streams <= 4 and dz_itemsize == 2 and problem.target.has_tma
 
 
 def streams_backward(problem: Problem, dz_itemsize: int) -> Tile:

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -142,44 +144,68 @@ def write_products(spec: Spec, g: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return _inner_products(_problem(spec, x), x, g, y, None, None)[:, :, spec.streams : spec.logits].sum(0).T
 
 
+class _Rows(NamedTuple):
+    """Where each kind of per-token number starts in the table that `streams_backward` reads."""
+
+    read: int
+    write_before: int
+    shrink: int
+    mix: int
+    scale: int
+    along: int
+    mean: int
+    shift: int
+    end: int
+
+
+def _table_rows(n: int) -> _Rows:
+    return _Rows(*accumulate([0, n, n, n, n * n, 1, 1, 1, 1]))
+
+
+def _dz_dtype(x: Tensor) -> torch.dtype:
+    """fp16 lacks the range for the gradients of the logits, so its products with them run in tf32."""
+    return torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
+
+
 def _coefficients_backward(
-    problem: Problem, saved: Saved, products: Tensor, dh: Tensor | None, linked: bool
+    problem: Problem, saved: Saved, products: Tensor, dh: Tensor | None, linked: bool, block: int
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor | None]:
-    """dz, the per-token scalars of `streams_backward`, and the gradients of the gates and the pending reads."""
+    """dz, the table of `streams_backward`, and the gradients of the gates and the pending reads."""
     spec, x, tile = problem.spec, saved.x, tiles.gates(problem)
-    tokens, programs = x.shape[0], ceil_div(x.shape[0], tile.tokens)
-    # fp16 lacks the range for these gradients, so its products with them run in tf32.
-    dz_dtype = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
-    dz = x.new_empty(tokens, problem.padded_logits, dtype=dz_dtype) if spec.dynamic else None
-    scalars, d_gates = _floats(x, spec.streams + 4, tokens), _floats(x, programs, spec.logits + 3)
+    tokens, rows = x.shape[0], _table_rows(spec.streams)
+    programs = ceil_div(ceil_div(tokens, block) * block, tile.tokens)
+    dz = x.new_empty(tokens, problem.padded_logits, dtype=_dz_dtype(x)) if spec.dynamic else None
+    table, d_gates = _floats(x, programs * tile.tokens * rows.end), _floats(x, programs, spec.logits + 3)
     d_reads = _floats(x, spec.streams, tokens) if spec.single_pass else None
     operands = {
         "PRODUCTS": products,
         "DH": dh,
         "Z": saved.z if spec.dynamic else None,
         "STATS": saved.stats if saved.norm else None,
-        "READS": saved.reads if saved.norm else None,
+        "H": saved.h,
+        "READS": saved.reads,
+        "WRITES_BEFORE": saved.writes_before,
         "BIAS": saved.bias,
         "ALPHA": saved.alpha,
         "DZ": dz,
-        "SCALARS": scalars,
+        "TABLE": table,
         "D_GATES": d_gates,
         "D_READS": d_reads,
     }
     sizes = {"T": tokens, "splits": products.shape[0]}
     settings = {"norm": saved.norm.kind if saved.norm else "", "stats": saved.stats.shape[1], "linked": linked}
-    launch("coefficients_backward", problem, tile, (programs,), operands, sizes, **settings)
-    return dz, scalars, d_gates.sum(0), d_reads
+    launch("coefficients_backward", problem, tile, (programs,), operands, sizes, rows=rows, block=block, **settings)
+    return dz, table, d_gates.sum(0), d_reads
 
 
 def backward(spec: Spec, saved: Saved, du: Tensor, dh: Tensor | None, g: Tensor | None, y: Tensor | None) -> Gradients:
     x, norm, problem = saved.x, saved.norm, _problem(spec, saved.x)
     tokens, width = x.shape[0], problem.width
     products = _inner_products(problem, x, g, y, du, norm)
-    dz, scalars, d_gates, d_reads = _coefficients_backward(problem, saved, products, dh, g is not None)
-
-    dz_itemsize = 2 if dz is None else dz.itemsize
+    dz_itemsize = _dz_dtype(x).itemsize
     tile, with_phi = tiles.streams_backward(problem, dz_itemsize), tiles.fuses_phi_gradient(problem, dz_itemsize)
+    dz, table, d_gates, d_reads = _coefficients_backward(problem, saved, products, dh, g is not None, tile.tokens)
+
     lanes = tiles.lanes(problem, tile, tokens)
     wide_size = (0 if saved.phi is None else saved.phi.numel()) + (2 * width if norm else 0)
     dx, d_wide = torch.empty_like(x), _floats(x, lanes, wide_size)
@@ -188,10 +214,7 @@ def backward(spec: Spec, saved: Saved, du: Tensor, dh: Tensor | None, g: Tensor 
         "X": x if spec.dynamic or norm else None,
         "G": g,
         "DU": du,
-        "H": saved.h,
-        "READS": saved.reads,
-        "WRITES_BEFORE": saved.writes_before,
-        "SCALARS": scalars,
+        "TABLE": table,
         "DZ": dz,
         "PHI": saved.phi,
         "WEIGHT": norm.weight if norm else None,
@@ -200,7 +223,7 @@ def backward(spec: Spec, saved: Saved, du: Tensor, dh: Tensor | None, g: Tensor 
         "D_WIDE": d_wide if with_phi or norm else None,
     }
     grid = (ceil_div(width, tile.columns), lanes)
-    settings = {"norm": norm.kind if norm else "", "norm_bias": bool(norm and norm.bias is not None)}
+    settings = {"rows": _table_rows(spec.streams), "norm": norm.kind if norm else "", "norm_bias": bool(norm and norm.bias is not None)}
     launch("streams_backward", problem, tile, grid, operands, {"T": tokens}, with_phi=with_phi, wide_size=wide_size, **settings)
     if dz is not None and not with_phi:
         tile = tiles.phi_backward(problem)

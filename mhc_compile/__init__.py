@@ -6,7 +6,8 @@ if not (Path(__file__).parent / "passes").is_dir():  # a checkout keeps the subp
     __path__.append(str(Path(__file__).parent.parent))
 
 from mhc_compile import functional
-from mhc_compile.api import backend, transform
+from mhc_compile.api import backend, emit_kernels, transform
+from mhc_compile.assembly import start_stack
 from mhc_compile.connection import Connection, Connections
 from mhc_compile.deepseek import load_deepseek, to_deepseek
 from mhc_compile.errors import AlreadyConverted, CheckpointMismatch, UnsupportedModel
@@ -24,6 +25,7 @@ __all__ = [
     "Streams",
     "UnsupportedModel",
     "backend",
+    "emit_kernels",
     "from_pretrained",
     "functional",
     "load_deepseek",
@@ -31,6 +33,7 @@ __all__ = [
     "report",
     "routing_modules",
     "routing_parameters",
+    "start_stack",
     "to_deepseek",
     "transform",
 ]

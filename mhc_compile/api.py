@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from mhc_compile import saving
+from mhc_compile.connection import Connection
+from mhc_compile.kernels import survey
 from mhc_compile.options import Options
 from mhc_compile.passes.convert import convert
 from mhc_compile.passes.probe import Inputs
@@ -43,7 +47,7 @@ def transform(model: Model, example_inputs: Any = None, **options: Any) -> Model
     saves = hasattr(model, "save_pretrained") and hasattr(model, "can_record_outputs")
     convert(model, inputs, Options(**options), (saving.marked_save_pretrained,) if saves else ())
     if saves and inputs is not None:
-        records(model)[0][1].inputs = saving.describe_inputs(inputs)
+        records(model)[""].inputs = saving.describe_inputs(inputs)
     return model
 
 
@@ -54,3 +58,15 @@ def backend(model: nn.Module, example_inputs: Any = None, **options: Any) -> Cal
     if options or not records(model):
         transform(model, example_inputs, **options)
     return compile_fused
+
+
+def emit_kernels(model: nn.Module, folder: str | Path, dtype: torch.dtype = torch.bfloat16) -> list[Path]:
+    """Writes the Triton source that a converted model runs on Hopper, eagerly and fused with an RMSNorm."""
+    kinds = dict.fromkeys((m.spec, m.width) for m in model.modules() if isinstance(m, Connection) and m.spec.streams > 1)
+    launches = [
+        launch
+        for spec, width in kinds
+        for fused in (True, False)
+        for launch in survey.launches(spec, width, dtype, fused=fused, sites=max(2, spec.group))
+    ]
+    return survey.write_sources(launches, Path(folder))

@@ -117,5 +117,10 @@ class Connections(nn.ModuleList):
             else:
                 setattr(layer, self.tag, position)
 
+    @classmethod
+    def over(cls, layers: Iterable[nn.Module | int], width: int, name: str, **options: Any) -> "Connections":
+        distinct = list(dict.fromkeys(layers))
+        return cls(distinct, [Connection(width, **options) for _ in distinct], name)
+
     def of(self, layer: nn.Module | int) -> Any:
         return self[self.by_number[layer] if isinstance(layer, int) else getattr(layer, self.tag)]

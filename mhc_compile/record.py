@@ -39,6 +39,6 @@ class Record:
     """The user's example inputs as plain data, so that a saved model can be converted the same way again."""
 
 
-def records(model: nn.Module) -> list[tuple[nn.Module, Record]]:
-    """The converted models in `model`, which may be a wrapper such as DDP."""
-    return [(module, vars(module)[ATTRIBUTE]) for module in model.modules() if ATTRIBUTE in vars(module)]
+def records(model: nn.Module) -> dict[str, Record]:
+    """The record of each converted model in `model`, which may be a wrapper such as DDP, by its path."""
+    return {path: vars(module)[ATTRIBUTE] for path, module in model.named_modules() if ATTRIBUTE in vars(module)}

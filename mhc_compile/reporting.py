@@ -104,7 +104,8 @@ def report(model: nn.Module) -> Report:
     if not found:
         raise ValueError("This model has not been transformed. Call mhc.transform(model) first.")
     sites: list[Site] = []
-    for root, record in found:
+    for path, record in found.items():
+        root, first_stack = model.get_submodule(path), max((site.stack + 1 for site in sites), default=0)
         dtypes = [p.dtype for m in root.modules() if isinstance(m, nn.Embedding) for p in m.parameters()]
         itemsize = (dtypes or [next(p.dtype for p in root.parameters() if p.is_floating_point())])[0].itemsize
         connections = [_connection(root, site.name) for site in record.sites]
@@ -114,6 +115,6 @@ def report(model: nn.Module) -> Report:
             for i in group:
                 name, stack, layer, file, line, _ = record.sites[i]
                 kept = recompute.kept_bytes(connections[i], i == group.start, itemsize)
-                sites.append(Site(name, connections[i], stack, layer, file, line, number, kept))
-    left_alone = [entry for _, record in found for entry in record.left_alone]
-    return Report(found[0][1].options, sites, left_alone, sum(p.numel() for _, p in routing_parameters(model)))
+                sites.append(Site(f"{path}.{name}".lstrip("."), connections[i], first_stack + stack, layer, file, line, number, kept))
+    left_alone = [entry for record in found.values() for entry in record.left_alone]
+    return Report(next(iter(found.values())).options, sites, left_alone, sum(p.numel() for _, p in routing_parameters(model)))

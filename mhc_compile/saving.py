@@ -73,7 +73,7 @@ def marked_save_pretrained(cls: Any) -> dict[str, Any]:
         result = inner(self, save_directory, *args, **kwargs)
         path = Path(save_directory) / "config.json"
         if path.exists() and self.should_save_on_this_rank(args[0] if args else kwargs.get("is_main_process", True)):
-            marks = {"mhc": _entry(records(self)[0][1]), "transformers_weights": REFUSAL}
+            marks = {"mhc": _entry(records(self)[""]), "transformers_weights": REFUSAL}
             path.write_text(json.dumps(json.loads(path.read_bytes()) | marks, indent=2) + "\n", encoding="utf-8")
         return result
 

@@ -1,7 +1,7 @@
 """Chooses the residual sites among the candidates and links them into stacks: the plan for both rewrites."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby, pairwise
@@ -97,7 +97,7 @@ class _Detector:
             self.leave([chain.pop(0)], "a lone residual outside any repeated block")
         while chain and is_lone(chain[-1]):
             self.leave([chain.pop()], "a lone residual outside any repeated block")
-        return [chain] if chain else []
+        return _split_after_submodels(chain) if chain else []
 
 
 def _rejoins_trunk(site: Site, outs: set[Node]) -> bool:
@@ -209,21 +209,43 @@ def _select(stack: Stack, layers: Iterable[int] | slice, detector: _Detector) ->
     return runs
 
 
-def _mixes_streams(node: Node) -> bool:
-    """Whether the node is `mix @ X + outer(write, y)`."""
+def _writes_streams(node: Node) -> bool:
+    """Whether the node adds `outer(write, y)` to streams that were just made by copying one tensor."""
     shape, operands = facts(node).shape or (), sources(node)
-    if facts(node).name != "add" or len(shape) < 3 or len(operands) != 2:
+    if facts(node).name != "add" or len(shape) < 3 or len(operands) != 2 or not 1 < shape[-2] <= 16:
         return False
-    shapes = [{(facts(source).shape or ())[-2:] for source in sources(operand)} for operand in operands]
-    n, width = shape[-2:]
-    outer = [facts(o).name == "mul" and s == {(n, 1), (1, width)} for o, s in zip(operands, shapes, strict=True)]
-    mixed = [facts(operand).matmul or facts(operand).name == "sum" for operand in operands]
-    return 1 < n <= 16 and ((outer[0] and mixed[1]) or (outer[1] and mixed[0]))
+
+    def takes(node: Node) -> set[tuple[int, ...]]:
+        return {(facts(source).shape or ())[-2:] for source in sources(node)}
+
+    one_stream = 1, shape[-1]
+    for outer, skip in operands, operands[::-1]:
+        if facts(outer).name == "mul" and takes(outer) == {(shape[-2], 1), one_stream}:
+            wide = reach([skip], sources, lambda source: (facts(source).shape or ())[-2:] == shape[-2:])
+            return any(facts(source).name in ("expand", "repeat") and takes(source) == {one_stream} for source in wide)
+    return False
+
+
+def _split_after_submodels(chain: Stack) -> list[Stack]:
+    """Ends the stack where a module has run its blocks and goes on to finish its output, as with a final norm."""
+    _number_layers(chain)
+    blocks = defaultdict(set)
+    for site in chain:
+        for call in facts(site.out).scope:
+            blocks[call].add(site.block)
+    stacks = [[chain[0]]]
+    for site, following in pairwise(chain):
+        left = {call for call in facts(site.out).scope if len(blocks[call]) > 1} - set(facts(following.out).scope)
+        ops = between(site.out, [following.x], is_plain) if left else ()
+        if any(left & set(facts(op).scope) and not facts(op).idle and not _is_inside(op, site.block) for op in ops):
+            stacks.append([])
+        stacks[-1].append(following)
+    return stacks
 
 
 def detect(graph: fx.Graph, layers: Iterable[int] | slice | None = None) -> Plan:
     detector = _Detector(graph)
-    if own := next(filter(_mixes_streams, detector.nodes), None):
+    if own := next(filter(_writes_streams, detector.nodes), None):
         raise AlreadyConverted("This model has hyper-connections of its own.", "Use it as it is.", *facts(own).where or ())
     stacks = detector.stacks()
     for stack in stacks:

@@ -112,3 +112,4 @@ def _transformers_inputs(model: Any, parameters: Mapping[str, Any], tokens: Any,
     yield text | other
     if text and other:
         yield text
+    yield text | {"use_cache": False}

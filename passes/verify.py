@@ -7,6 +7,7 @@ check runs with random routing, and compares the streams that enter every site a
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 
 from mhc_compile.connection import Connection
 from mhc_compile.errors import UnsupportedModel
-from mhc_compile.kernels.spec import decode
 from mhc_compile.passes.capture import Capture, decision_key, output_tensors
 from mhc_compile.passes.facts import op_name
 from mhc_compile.passes.probe import untouched
@@ -46,7 +46,8 @@ class _SameDecisions(TorchFunctionMode):
 
 
 @contextmanager
-def _random_routing(model: nn.Module) -> Iterator[None]:
+def random_routing(model: nn.Module) -> Iterator[None]:
+    """Gives a freshly converted model random routing, the same each time, and then its starting values again."""
     generator = torch.Generator().manual_seed(0)
     modules: list[Any] = [module for module in model.modules() if isinstance(module, Routing)]
     texts = {module: module.spec_text for module in modules if isinstance(module, Connection)}
@@ -54,8 +55,8 @@ def _random_routing(model: nn.Module) -> Iterator[None]:
         if module.bias is not None:
             noise = torch.randn(module.bias.shape, generator=generator, device="cpu").to(module.bias)
             module.fill("bias", noise if module.options.variant != "hc" else module.bias.detach() + 0.1 * noise)
-    for module, text in texts.items():  # no kernel is worth compiling for one small run
-        module.spec_text = text.replace(f"kernels={decode(text).kernels!r}", "kernels='torch'")
+    for module in texts:  # no kernel is worth compiling for one small run
+        module.spec_text = replace(module.spec, kernels="torch").encode()
     try:
         yield
     finally:
@@ -83,7 +84,7 @@ def _observe(model: nn.Module, capture: Capture, run: Any) -> list[tuple[str, Te
     return seen + [("the model's output", output) for output in outputs]
 
 
-def _differs(got: Tensor, want: Tensor, tolerance: float) -> bool:
+def differs(got: Tensor, want: Tensor, tolerance: float) -> bool:
     if got.shape != want.shape:
         return True
     got, want = (torch.nan_to_num(x.float(), 0.0, 0.0, 0.0) for x in (got, want))
@@ -100,7 +101,7 @@ def verify(model: nn.Module, capture: Capture, where: tuple[Any, ...]) -> None:
         given = {n: n.meta["value"].clone() if n.meta.get("is_input") else n.meta["value"] for n in places}
         return interpreter.run(initial_env=given, enable_io_processing=False)
 
-    with _random_routing(model):
+    with random_routing(model):
         try:
             want = _observe(model, capture, run_graph)
             got = _observe(model, capture, lambda: capture.inputs.copy().feed(model))
@@ -112,5 +113,5 @@ def verify(model: nn.Module, capture: Capture, where: tuple[Any, ...]) -> None:
     if [name for name, _ in got] != [name for name, _ in want]:
         raise UnsupportedModel("The converted model runs other sites or returns other outputs than planned.", WAY_OUT, *where)
     for (name, ours), (_, expected) in zip(got, want, strict=True):
-        if _differs(ours, expected, tolerance):
+        if differs(ours, expected, tolerance):
             raise UnsupportedModel(f"The converted model differs from its rewritten graph at {name}.", WAY_OUT, *where)

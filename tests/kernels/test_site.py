@@ -11,7 +11,7 @@ from mhc_compile.kernels.spec import Spec
 from tests import oracle
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}
+TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 3e-2}
 NORMS = {
     "": lambda u, w, b: u,
     "rms": lambda u, w, b: F.rms_norm(u, u.shape[-1:], w, 1e-5),
@@ -73,7 +73,8 @@ def check(spec, tokens=19, width=40, dtype=torch.float32, mode="fused", norm="rm
     want.backward(grad.double())
     errors = {name: oracle.error(leaves[name].grad, leaf.grad) for name, leaf in exact.items() if leaf.grad is not None}
     errors["output"] = oracle.error(got, want)
-    assert all(error < TOLERANCE[dtype] for error in errors.values()), errors
+    # The three alphas' gradients are sums over every token and logit, which mostly cancel.
+    assert all(error < TOLERANCE[dtype] * (4 if "alpha" in name else 1) for name, error in errors.items()), errors
 
 
 @pytest.fixture(params=["torch", "triton"])
