@@ -5,10 +5,13 @@ import sys
 import typer
 
 from mhc_compile import UnsupportedModel
+from mhc_compile.cli.bench import bench
+from mhc_compile.cli.compare import compare
+from mhc_compile.cli.plan import plan
 from mhc_compile.cli.convert import convert, inspect
 from mhc_compile.cli.loading import UserError
 
-COMMANDS = (convert, inspect)
+COMMANDS = (convert, inspect, bench, plan, compare)
 
 app = typer.Typer(
     help="Gives a residual Transformer Manifold-Constrained Hyper-Connections.\n\n"

@@ -17,6 +17,7 @@ ExampleInputs = Annotated[
     typer.Option("--example-inputs", help='Inputs to call it with, such as "(torch.randn(2, 8, 64),)". Token models need none.'),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Device = Annotated[str | None, typer.Option(help="By default a GPU if there is one, else the CPU.")]
 Batch = Annotated[int, typer.Option(min=1, help="Sequences in a step.")]
 Length = Annotated[int, typer.Option(min=1, help="Tokens in a sequence.")]
 

@@ -28,6 +28,10 @@ class History:
     def then(self, y: Tensor, h: Tensor) -> "History":
         return History(self.anchor, (*self.ys, y.detach()), (*self.hs, h.detach()), self.rebuilt)
 
+    def replay(self, text: str, after: Tensor | None = None) -> None:
+        if self.ys and len(self.ys) not in self.rebuilt:
+            self.rebuilt.update(enumerate(ops.write_streams(self.anchor, list(self.ys), list(self.hs), after, text), 1))
+
     def tensors(self) -> tuple[Tensor, ...]:
         return (self.anchor, *self.ys, *self.hs)
 
@@ -37,9 +41,7 @@ def rebuild(tensors: tuple[Tensor, ...], rebuilt: dict[int, Tensor], after: Tens
     depth = len(tensors) // 2
     if depth == 0:
         return tensors[0]
-    if depth not in rebuilt:
-        ys, hs = list(tensors[1 : depth + 1]), list(tensors[depth + 1 :])
-        rebuilt.update(enumerate(ops.write_streams(tensors[0], ys, hs, after, text), start=1))
+    History(tensors[0], tensors[1 : depth + 1], tensors[depth + 1 :], rebuilt).replay(text, after)
     return rebuilt.pop(depth)
 
 

@@ -60,8 +60,13 @@ class Problem(NamedTuple):
     target: Target
 
     @property
+    def aligned(self) -> bool:
+        """Whether each stream starts on a 16-byte boundary, so that loads are vectors."""
+        return self.width * self.itemsize % 16 == 0
+
+    @property
     def blocks(self) -> bool:
-        fits = self.spec.streams in (2, 4) and self.itemsize == 2 and self.width % 8 == 0 and not self.spec.tail
+        fits = self.spec.streams in (2, 4) and self.itemsize == 2 and self.aligned and not self.spec.tail
         return fits and self.target.has_tma and not self.few
 
     @property
@@ -97,10 +102,16 @@ def project(problem: Problem) -> Tile:
         return Tile(64 // n, 64, 4, 3, blocks=True)
     if problem.target.interpreted:
         return Tile(64, 256)
-    if problem.few:
-        return Tile(16, 128 // problem.itemsize if small else 32 // problem.itemsize * 2, 4 if small else 8)
-    stages = (3 if small else 2) if problem.target.roomy else 1
-    return Tile(64 if small else 32, 64 // problem.itemsize, 8, stages)
+    columns = 64 // problem.itemsize
+    if problem.target.backend == "hip":
+        return Tile(16, 2 * columns if small else 16, 4)
+    if problem.few and small:
+        return Tile(16, 2 * columns, 4)
+    if problem.few or not (small or problem.itemsize == 2) or not (small or problem.aligned):
+        return Tile(16, columns, 8)
+    if not (problem.aligned and problem.target.roomy):
+        return Tile(32, columns, 8)
+    return Tile(64, columns, 8, 3) if small else Tile(32, columns, 8, 2)
 
 
 def gates(problem: Problem) -> Tile:
@@ -131,20 +142,29 @@ def inner_products(problem: Problem) -> Tile:
         return Tile(tokens, 512)
     if problem.blocks:
         return Tile(tokens, 128, 4, 3, blocks=True)
-    return Tile(tokens, 64 if problem.itemsize == 2 else 32, 4, 3 if problem.target.roomy else 2)
+    wide = problem.aligned and (problem.itemsize == 2 or problem.target.has_tma)
+    return Tile(tokens, (128 if wide else 64) // problem.itemsize, 4, 3 if problem.target.roomy else 2)
 
 
 def fuses_phi_gradient(problem: Problem, dz_itemsize: int) -> bool:
     return problem.spec.dynamic and problem.spec.streams <= 4 and dz_itemsize == 2 and problem.target.has_tma
 
 
+def holds_phi(problem: Problem, dz_itemsize: int) -> bool:
+    """Whether a program's columns of phi fit on chip for the whole walk over the tokens."""
+    return problem.spec.streams <= 4 or dz_itemsize == 2
+
+
 def streams_backward(problem: Problem, dz_itemsize: int) -> Tile:
-    if problem.target.interpreted:
+    """Each warp needs columns of its own in the dot, or the compiler repeats the other warps' work in it."""
+    target, small = problem.target, problem.spec.streams <= 4
+    if target.interpreted:
         return Tile(64, 256)
-    stages = 3 if problem.target.roomy else 1
-    if problem.spec.streams > 4:
-        return Tile(16, 64 // dz_itemsize, 8, min(stages, 2))
-    return Tile(16, 128 if dz_itemsize == 2 and problem.target.has_tma else 64, 8, stages)
+    if target.backend == "hip":
+        return Tile(16, 64, 4)
+    if not (target.roomy and problem.aligned and holds_phi(problem, dz_itemsize)):
+        return Tile(16, 64, 8) if small or target.roomy else Tile(16, 32, 4)
+    return Tile(16, 128 if dz_itemsize == 2 else 64, 8, 3) if small else Tile(16, 64, 8, 1)
 
 
 def phi_backward(problem: Problem) -> Tile:

@@ -224,7 +224,7 @@ def backward(spec: Spec, saved: Saved, du: Tensor, dh: Tensor | None, g: Tensor 
     }
     grid = (ceil_div(width, tile.columns), lanes)
     settings = {"rows": _table_rows(spec.streams), "norm": norm.kind if norm else "", "norm_bias": bool(norm and norm.bias is not None)}
-    launch("streams_backward", problem, tile, grid, operands, {"T": tokens}, with_phi=with_phi, wide_size=wide_size, **settings)
+    launch("streams_backward", problem, tile, grid, operands, {"T": tokens}, with_phi=with_phi, holds_phi=tiles.holds_phi(problem, dz_itemsize), wide_size=wide_size, **settings)
     if dz is not None and not with_phi:
         tile = tiles.phi_backward(problem)
         grid = (ceil_div(spec.streams * width, tile.columns), lanes)

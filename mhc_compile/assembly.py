@@ -1,5 +1,6 @@
 """Finishes a model whose connections were placed in its source, by `mhc-compile` or by hand."""
 
+import re
 from itertools import zip_longest
 
 from torch import nn
@@ -21,6 +22,12 @@ def _layers(module: nn.Module) -> list[list[Connection]]:
     return [layer for layer in own if layer] + [layer for block in blocks for layer in _layers(block)]
 
 
+def _block(path: str) -> str:
+    """The path of the numbered module around a connection."""
+    found = re.match(r"(.*?\b\d+)\.", path)
+    return found[1] if found else path.rpartition(".")[0]
+
+
 def start_stack(module: nn.Module, *, trunk_ops: bool = False) -> None:
     """Makes one stack of the connections in `module`. Call it at the end of `__init__`.
 
@@ -37,7 +44,7 @@ def start_stack(module: nn.Module, *, trunk_ops: bool = False) -> None:
         for connection in layer:
             connection.index = len(sites)
             connection.to(like.device, like.dtype).reset_parameters()
-            sites.append(SiteRecord(paths[connection], 0, number, None, None, bool(sites) and not trunk_ops))
+            sites.append(SiteRecord(paths[connection], 0, number, _block(paths[connection]), None, None, bool(sites) and not trunk_ops))
     first = layers[0][0]
     streams = Streams(first.width, device=like.device, dtype=like.dtype, **first.options.changed())
     for child in paths:

@@ -43,6 +43,8 @@ class Connection(Routing):
     ) -> None:
         super().__init__()
         self.width, self.index, self.options = width, index, Options(**options)
+        self.watcher: Tensor | None = None
+        """Set by `monitor` while it is on."""
         self.configure()
         n, logits = self.spec.streams, self.spec.logits
         shapes = {"phi": (logits, n * width) if self.spec.constrained else (n + 2, width), "bias": logits, "alpha": 3}
@@ -97,6 +99,8 @@ class Connection(Routing):
         if phi is not None and not self.spec.constrained:
             phi = site.spread_phi(phi, self.spec.streams)
         u, h, *links = site.read(streams, phi, self.exact("bias", x), self.exact("alpha", x), self.spec_text)
+        if self.watcher is not None:
+            torch.ops.mhc.observe(self.watcher, streams.detach(), h.detach(), streams is not x)
         return u, Skip(x, streams, u, terms, h, links, self.spec_text)
 
     def extra_repr(self) -> str:

@@ -15,6 +15,8 @@ class SiteRecord(NamedTuple):
     """The path of its connection."""
     stack: int
     layer: int
+    block: str
+    """The path of the repeated module that it belongs to."""
     file: str | None
     line: int | None
     follows_write: bool

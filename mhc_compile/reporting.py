@@ -6,7 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from rich import box
+from rich import box, filesize
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -25,8 +25,10 @@ class Site:
     connection: Connection
     stack: int
     layer: int
+    block: str
     file: str | None
     line: int | None
+    follows_write: bool
     group: int
     kept_bytes: int
     """Predicted: what it keeps for the backward pass, per token, beyond what the plain model keeps."""
@@ -83,6 +85,10 @@ def _place(entry: Site | LeftAlone) -> str:
     return f"{Path(entry.file).name}:{entry.line}" if entry.file else "-"
 
 
+def format_bytes(count: float) -> str:
+    return filesize.decimal(int(count))
+
+
 def format_table(headings: list[str], rows: list[Any]) -> str:
     table = Table(*headings, box=box.ASCII2, show_edge=False, pad_edge=False)
     for row in rows:
@@ -113,8 +119,9 @@ def report(model: nn.Module) -> Report:
         first_group = sites[-1].group + 1 if sites else 0
         for number, group in enumerate(recompute.groups(follows, [c.spec.group for c in connections]), first_group):
             for i in group:
-                name, stack, layer, file, line, _ = record.sites[i]
+                name, stack, layer, block, *rest = record.sites[i]
+                name, block = (f"{path}.{part}".strip(".") for part in (name, block))
                 kept = recompute.kept_bytes(connections[i], i == group.start, itemsize)
-                sites.append(Site(f"{path}.{name}".lstrip("."), connections[i], first_stack + stack, layer, file, line, number, kept))
+                sites.append(Site(name, connections[i], first_stack + stack, layer, block, *rest, number, kept))
     left_alone = [entry for record in found.values() for entry in record.left_alone]
     return Report(next(iter(found.values())).options, sites, left_alone, sum(p.numel() for _, p in routing_parameters(model)))

@@ -10,6 +10,9 @@ from mhc_compile.errors import UnsupportedModel
 from mhc_compile.kernels import site
 
 Number = int | float
+_ADDS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__)
+_MULS = (torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__)
+_TAKE_SHAPE_OR_DTYPE = (Tensor.view_as, Tensor.reshape_as, Tensor.expand_as, Tensor.type_as, Tensor.to)
 
 
 class Skip:
@@ -35,6 +38,8 @@ class Skip:
         self.links, self.u = links, u
         self.branch: Tensor | None = None
         self.origin: Skip | None = None
+        self.writer: Callable[..., Tensor] | None = None
+        """Runs in place of the write op, for a pipeline that wants it on another CUDA stream."""
         self.written = False
         self.read_with_grad = torch.is_grad_enabled()
 
@@ -57,7 +62,7 @@ class Skip:
             y = y.expand(self.shape)
         if dtype == torch.float64:
             y = y.to(dtype)
-        return site.write(x, y, self.h.to(dtype) if dtype == torch.float64 else self.h, *links, self.spec_text)
+        return (origin.writer or site.write)(x, y, self.h.to(dtype) if dtype == torch.float64 else self.h, *links, self.spec_text)
 
     def check_written(self) -> None:
         """Guards a write that is under a condition: without it the other streams would be lost."""
@@ -140,15 +145,16 @@ class Skip:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.__name__.strip("_"), kwargs or {}
-        first, *rest = args
-        if isinstance(first, Skip) and hasattr(first, name):
-            return getattr(first, name)(*rest, **kwargs)
-        if name in ("add", "iadd", "radd"):
+        kwargs, (first, *rest) = kwargs or {}, args
+        if func in _ADDS:
+            if isinstance(first, Skip):
+                return first.add(*rest, **kwargs)
             return rest[0].mul(kwargs.get("alpha", 1)).add(first)
-        if name in ("mul", "rmul"):
-            return rest[0].mul(first)
-        if name in ("view_as", "reshape_as", "expand_as", "type_as", "to"):
+        if func in _MULS:
+            return first.mul(*rest) if isinstance(first, Skip) else rest[0].mul(first)
+        if func in (torch.div, torch.addcmul) and isinstance(first, Skip):
+            return (first.div if func is torch.div else first.addcmul)(*rest, **kwargs)
+        if func in _TAKE_SHAPE_OR_DTYPE:
             return func(first, rest[0].u.to(rest[0].dtype))
         raise UnsupportedModel(
             f"The skip path of a residual site reached `{func.__name__}`, which it did not during conversion.",

@@ -1,9 +1,10 @@
 """Helpers for optimizers and fine-tuning."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import nn, optim
 
 from mhc_compile.routing import Routing
 
@@ -42,3 +43,12 @@ def param_groups(
                 group["lr"] = routing_lr
             groups.setdefault((routes, not is_matrix), group)["params"].append(parameter)
     return [groups[key] for key in sorted(groups)]
+
+
+def warm_up_then_cosine(optimizer: optim.Optimizer, steps: int, warm_up: float = 0.05) -> optim.lr_scheduler.LambdaLR:
+    """Raises the rate linearly over the first `warm_up` of the steps, then lowers it to a tenth."""
+
+    def factor(step: int) -> float:
+        return min((step + 1) / max(1, warm_up * steps), 0.55 + 0.45 * math.cos(math.pi * min(1, step / steps)))
+
+    return optim.lr_scheduler.LambdaLR(optimizer, factor)

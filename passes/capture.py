@@ -3,6 +3,7 @@
 import operator
 import sys
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from mhc_compile.passes.facts import Facts, describe, op_name
 from mhc_compile.passes.frames import CallStack, Step
@@ -22,6 +23,17 @@ _ASKS_OTHER = frozenset(["dtype", "device", "dim", "ndim", "requires_grad", "is_
 
 
 @dataclass
+class Visit:
+    """One call of a watched module. Its tensors are given as nodes."""
+
+    module: nn.Module
+    time: int
+    arguments: list[Any]
+    """The leaves of (args, kwargs)."""
+    output: Any = None
+
+
+@dataclass
 class Capture:
     graph: fx.Graph
     """Every tensor from outside is a placeholder, whose value is in `meta["value"]`."""
@@ -30,6 +42,7 @@ class Capture:
     """Where the code asked for a node's shape."""
     decisions: list[tuple[Any, Any]]
     """The discrete results that depend on float values, such as which experts a token goes to."""
+    visits: list[Visit]
 
 
 def step_of(node: Node) -> Step:
@@ -61,6 +74,16 @@ class _Recorder(TorchFunctionMode):
         self.standins = StandIns()
         self.peeks: dict[Node, list[Step]] = {}
         self.decisions: list[tuple[Any, Any]] = []
+        self.visits: list[Visit] = []
+
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.visits.append(Visit(module, self.count, [self.known(leaf) for leaf in tree_leaves((args, kwargs))]))
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        next(visit for visit in reversed(self.visits) if visit.module is module).output = tree_map(self.known, output)
+
+    def known(self, value: Any) -> Node | None:
+        return self.node_of(value) if isinstance(value, Tensor) else None
 
     def node_of(self, tensor: Tensor) -> Node | None:
         reference, node = self.nodes.get(id(tensor), (None, None))
@@ -158,13 +181,22 @@ def output_tensors(output: Any) -> list[Tensor]:
     return [leaf for leaf in leaves + fields if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
 
-def capture(model: nn.Module, inputs: Inputs, training: bool = False) -> Capture:
+def main_output(output: Any) -> Tensor:
+    """The logits, or else the first float tensor that is not a scalar such as a loss."""
+    tensors = output_tensors(output.logits if hasattr(output, "logits") else output)
+    return next((tensor for tensor in tensors if tensor.ndim), tensors[0])
+
+
+def capture(model: nn.Module, inputs: Inputs, training: bool = False, watch: Iterable[nn.Module] = ()) -> Capture:
     recorder, copies = _Recorder(model, sys._getframe()), inputs.copy()
     for original, copy in zip(tree_leaves(inputs), tree_leaves(copies), strict=True):
         if isinstance(copy, Tensor):
             recorder.argument(copy).meta.update(value=original, is_input=True)
-    with untouched(model, training), recorder:
+    with untouched(model, training), recorder:  # which also removes the hooks
+        for module in watch:
+            module.register_forward_pre_hook(recorder.enter, with_kwargs=True)
+            module.register_forward_hook(recorder.leave)
         output = model(*copies.args, **copies.kwargs)
     recorder.stack.close(0, recorder.count)
     recorder.add("output", ([recorder.argument(tensor) for tensor in output_tensors(output)],), {}, None, None, "output")
-    return Capture(recorder.graph, inputs, recorder.peeks, recorder.decisions)
+    return Capture(recorder.graph, inputs, recorder.peeks, recorder.decisions, recorder.visits)

@@ -76,7 +76,7 @@ def _record(plan: Plan, paths: dict[Site, str], options: Options) -> Record:
         for before, site in zip([None, *stack], stack, strict=False):
             follows = before is not None and all(facts(n).idle for n in (*before.trunk, *before.path[:-1]) if facts(n).name != "add")
             file, line = facts(site.out).where or (None, None)
-            sites.append((facts(site.out).index, SiteRecord(paths[site], number, site.layer, file, line, follows)))
+            sites.append((facts(site.out).index, SiteRecord(paths[site], number, site.layer, site.block, file, line, follows)))
     return Record(options, [site for _, site in sorted(sites)], plan.left_alone)
 
 

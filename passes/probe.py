@@ -3,6 +3,7 @@
 import copy
 import inspect
 import random
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -39,7 +40,7 @@ class Inputs(NamedTuple):
 def untouched(model: nn.Module, training: bool = False) -> Iterator[None]:
     """Runs without gradients from a fixed seed, then restores the random state, flags, attributes and buffers."""
     states = [(vars(module), dict(vars(module))) for module in model.modules()]
-    containers = [(v, v.copy()) for _, state in states for v in state.values() if type(v) in (dict, list)]
+    containers = [(v, v.copy()) for _, state in states for v in state.values() if type(v) in (dict, OrderedDict, list)]
     held = [v for _, state in states for v in (*state.values(), *state["_buffers"].values())]
     tensors = {t: t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_meta}
     gpus = {p.device.index for p in model.parameters() if p.is_cuda}

@@ -4,7 +4,6 @@ import torch
 import transformers
 
 import mhc_compile as mhc
-from mhc_compile.passes.capture import output_tensors
 from tests import oracle
 from tests.zoo import GQA, ZOO
 
@@ -36,10 +35,6 @@ def converted(name, **options):
 def llama(layers=2, **config):
     torch.manual_seed(0)
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**GQA | {"num_hidden_layers": layers} | config))
-
-
-def main_output(output):
-    return output.logits if hasattr(output, "logits") else output_tensors(output)[0]
 
 
 def gradients(model, loss):

@@ -143,18 +143,17 @@ def edit(context: Context, placement: Placement, connection: str) -> None:
     after_read = block[block.index(statement) :]
     closer = next((item for item in closing if item in after_read), None)
 
-    skip = "skip"
+    conditional = isinstance(closer, ast.If | ast.Try) and step_of(site.out).within(placement.call) is placement.skip_step
+    skip = connection.split(".")[1].removesuffix("mhc") + "skip" if conditional else "skip"  # must outlive later sites
     while skip in names(method.tree) | names(method.tree, ast.Store) | set(method.code.co_varnames):
         skip = f"mhc_{skip}"
     branch_names = {n.id for step in placement.uses for n in context.holders(step, site.x) if isinstance(n, ast.Name)}
     own_name = operand.id if isinstance(operand, ast.Name) and operand.id not in branch_names | {primary} else None
-    conditional = isinstance(closer, ast.If | ast.Try) and step_of(site.out).within(placement.call) is placement.skip_step
     if own_name in aliases and not conditional:  # the model has a name for its skip already
         skip = own_name or skip
     elif own_name:
         context.add(method, file.insert_before(closing[-1], f"{own_name} = {skip}", rank=-2))
-    else:
-        context.add(method, *_close(context, placement, operand, skip))
+    context.add(method, *_close(context, placement, operand, own_name or skip))
     placement.skip_name = skip
 
     terms = f", terms={site.terms}" if site.terms > 1 else ""
@@ -183,7 +182,7 @@ def _close(context: Context, placement: Placement, operand: ast.expr | None, ski
     match top:
         case ast.BinOp(left=left, right=right) if plain and operand in (left, right):
             return [Edit(file.span(top), (f"{skip}.write(", file.span(right if operand is left else left), ")"))]
-        case ast.AugAssign(target=target, value=value, op=op) if operand is target:
+        case ast.AugAssign(target=target, value=value, op=op) if operand is target and (plain or file.text(target) != skip):
             symbol = {ast.Add: "+", ast.Mult: "*", ast.Div: "/"}[type(op)]
             start = f"{skip}.write(" if plain else f"{skip} {symbol} ("
             return [Edit(file.span(top), (f"{file.text(target)} = {start}", file.span(value), ")"))]

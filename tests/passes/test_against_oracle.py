@@ -6,8 +6,9 @@ from torch import fx, nn
 
 import mhc_compile as mhc
 from examples.gpt import GPT, GPTConfig
+from mhc_compile.passes.capture import main_output, output_tensors
 from tests import oracle
-from tests.helpers import DEVICE, assert_same, build, gradients, main_output, randomise
+from tests.helpers import DEVICE, assert_same, build, gradients, randomise
 from tests.zoo import ZOO
 
 

@@ -5,8 +5,9 @@ from torch import nn
 
 import mhc_compile as mhc
 from mhc_compile.passes.fuse import fuse
+from mhc_compile.passes.capture import main_output, output_tensors
 from tests import oracle
-from tests.helpers import assert_same, build, converted, gradients, llama, main_output, randomise
+from tests.helpers import assert_same, build, converted, gradients, llama, randomise
 from tests.zoo import Block, LanguageModel, MoEBlock, tokens
 
 
@@ -26,7 +27,7 @@ def fused_like_eager(model, inputs, **settings):
     results = []
     for run in torch.compile(model, backend=backend, **settings), model:
         torch.manual_seed(0)
-        outputs = mhc.passes.capture.output_tensors(run(**inputs))
+        outputs = output_tensors(run(**inputs))
         results.append({"output": outputs[0]} | gradients(model, sum(x.sin().sum() for x in outputs)))
     assert_same(*results)
     return counts

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import mhc_compile as mhc
+from mhc_compile.passes.capture import main_output, output_tensors
 from tests import oracle
-from tests.helpers import build, main_output, randomise
+from tests.helpers import build, randomise
 from tests.zoo import ZOO
 
 
@@ -65,8 +66,8 @@ def test_dropout_is_drawn_as_in_the_original(name):
 @pytest.mark.parametrize("return_dict", [True, False])
 def test_hidden_states_keep_their_shape_and_start(name, return_dict):
     model, inputs = build(name), ZOO[name].inputs() | {"output_hidden_states": True, "return_dict": return_dict}
-    want = mhc.passes.capture.output_tensors(model(**inputs))
-    got = mhc.passes.capture.output_tensors(mhc.transform(model)(**inputs))
+    want = output_tensors(model(**inputs))
+    got = output_tensors(mhc.transform(model)(**inputs))
     assert all(oracle.error(a, b) < 1e-5 for a, b in zip(got, want, strict=True))
 
 

@@ -1,0 +1,213 @@
+"""Plans a pipeline without a process group or real weights. Every time and size here is a prediction."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cache
+from itertools import pairwise
+from math import isfinite, prod
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from mhc_compile import plots
+from mhc_compile.options import Options
+from mhc_compile.passes import recompute
+from mhc_compile.passes.convert import convert
+from mhc_compile.passes.facts import facts
+from mhc_compile.passes.probe import Inputs
+from mhc_compile.record import records
+from mhc_compile.reporting import format_bytes, format_table
+from mhc_compile.scheduler import batches
+from mhc_compile.scheduler.costs import Cost, Hardware, branch_bytes, layer_cost, nbytes
+from mhc_compile.scheduler.layers import Layer, find_layers, on_meta, weightless
+from mhc_compile.scheduler.partition import partition
+from mhc_compile.scheduler.simulation import Event, in_flight, simulate, stage_ranks
+
+OPTIMIZER_BYTES = 8
+"""Per trainable parameter: Adam's two fp32 moments."""
+
+
+@dataclass
+class StagePlan:
+    index: int
+    rank: int
+    layers: range
+    parameters: int
+    in_flight: int
+    """The most microbatches whose activations it holds at once."""
+    group: int
+    """The size of its recompute groups."""
+    peak_bytes: int
+    bytes_sent: int
+    """To the next stage, for one microbatch; as much comes back. Zero if that stage is on the same rank."""
+    forward_seconds: float
+    backward_seconds: float
+
+
+@dataclass(repr=False)
+class PipelinePlan:
+    schedule: str
+    ranks: int
+    microbatches: int
+    stages: list[StagePlan]
+    timeline: list[Event]
+
+    @property
+    def step_seconds(self) -> float:
+        return max(event.end for event in self.timeline)
+
+    @property
+    def bubble(self) -> float:
+        """The share of a step for which the average rank is idle."""
+        return 1 - sum(event.end - event.start for event in self.timeline) / (self.ranks * self.step_seconds)
+
+    def peak_bytes(self, rank: int) -> int:
+        return sum(stage.peak_bytes for stage in self.stages if stage.rank == rank)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "schedule": self.schedule,
+            "ranks": self.ranks,
+            "microbatches": self.microbatches,
+            "note": "Times and peak bytes are predicted, not measured.",
+            "stages": [asdict(stage) | {"layers": list(stage.layers)} for stage in self.stages],
+            "predicted_step_seconds": self.step_seconds,
+            "predicted_bubble": self.bubble,
+        }
+
+    def plot(self, path: str | Path) -> None:
+        plots.timeline(self.timeline, f"{self.schedule}, predicted: {self.bubble:.0%} bubble", Path(path))
+
+    def __repr__(self) -> str:
+        headings = ["stage", "rank", "layers", "parameters", "in flight", "group", "sent", "predicted peak", "predicted ms"]
+        rows = [
+            (s.index, s.rank, f"{s.layers[0]}-{s.layers[-1]}", f"{s.parameters:,}", s.in_flight, s.group, format_bytes(s.bytes_sent), format_bytes(s.peak_bytes), f"{1e3 * (s.forward_seconds + s.backward_seconds):.3g}")
+            for s in self.stages
+        ]
+        summary = f"predicted step {1e3 * self.step_seconds:.4g} ms, predicted bubble {self.bubble:.1%}"
+        return f"{format_table(headings, rows)}\n{self.schedule}, {self.microbatches} microbatches: {summary}."
+
+
+class Planner:
+    """Holds a weightless copy of the model, and its layers for one microbatch."""
+
+    def __init__(self, model: nn.Module, example_inputs: Any, parts: int) -> None:
+        self.model = weightless(model)
+        whole = on_meta(batches.without_cache(model, Inputs.of(example_inputs)))
+        microbatch, _ = batches.split(whole, None, parts)[0]
+        if not records(self.model):
+            convert(self.model, microbatch, Options())
+        self.layers = find_layers(self.model, microbatch)
+        self.parameters = dict(self.model.named_parameters())
+        self.branch_bytes = [branch_bytes(layer) for layer in self.layers]
+
+    def names(self, span: range) -> set[str]:
+        return set().union(*(self.layers[i].parameters for i in span))
+
+    def memory(self, span: range, microbatches: int) -> tuple[int, int]:
+        """The peak bytes of a stage that holds this many microbatches, and its group size."""
+        sites = [(site, self.layers[i]) for i in span for site in self.layers[i].sites]
+        size = recompute.group_size(sites[0][0].connection.options, len(sites), microbatches)
+        groups = recompute.groups([site.follows_write for site, _ in sites], [size] * len(sites))
+        starts, kept = {group.start for group in groups}, sum(self.branch_bytes[i] for i in span)
+        for i, (site, layer) in enumerate(sites):
+            trunk = facts(layer.trunk)
+            assert trunk.shape and trunk.dtype
+            kept += prod(trunk.shape[:-1]) * recompute.kept_bytes(site.connection, i in starts, trunk.dtype.itemsize)
+        replayed = (max(map(len, groups)) + 1) * nbytes(self.layers[span[-1]].trunk)  # and two gradients
+        weights = [self.parameters[name] for name in self.names(span)]
+        fixed = sum(p.nbytes + p.requires_grad * (p.nbytes + OPTIMIZER_BYTES * p.numel()) for p in weights)
+        return fixed + microbatches * kept + replayed, size
+
+    def plan(
+        self,
+        ranks: int,
+        microbatches: int,
+        schedule: str,
+        memory_cap: float | None = None,
+        costs: Sequence[Any] | None = None,
+        cuts: Sequence[int] | None = None,
+        hardware: Hardware = Hardware(),
+    ) -> PipelinePlan:
+        from mhc_compile.scheduler.engine import action_order  # importing the engine takes a second
+
+        order = action_order(schedule, ranks, microbatches)
+        owners, held, count = stage_ranks(order), in_flight(order), len(self.layers)
+        if len(owners) > count:
+            raise ValueError(f"{schedule} on {ranks} ranks makes {len(owners)} stages, and the model has only {count} layers.")
+        times = [layer_cost(layer, hardware) for layer in self.layers] if costs is None else _measured(costs, count)
+        memory = cache(self.memory)
+
+        def build(starts: list[int]) -> PipelinePlan:
+            stages, totals = [], []
+            for i, span in enumerate(range(*ends) for ends in pairwise([*starts, count])):
+                totals.append(Cost(*map(sum, zip(*(times[layer] for layer in span), strict=True))))
+                sent = nbytes(self.layers[span.stop].trunk) if span.stop < count and owners[i + 1] != owners[i] else 0
+                size, (peak, group) = sum(self.parameters[n].numel() for n in self.names(span)), memory(span, held[i])
+                stages.append(StagePlan(i, owners[i], span, size, held[i], group, peak, sent, totals[i][0], sum(totals[i][1:])))
+            sends = [stage.bytes_sent / hardware.link_bytes for stage in stages]
+            return PipelinePlan(schedule, ranks, microbatches, stages, simulate(order, totals, sends))
+
+        def fastest(stage_cap: float | None) -> list[int] | None:
+            def allowed(stage: int, start: int, stop: int) -> bool:
+                fits = stage_cap is None or memory(range(start, stop), held[stage])[0] <= stage_cap
+                return fits and not self.layers[start].obstacle
+
+            return partition([sum(cost) for cost in times], len(owners), allowed)
+
+        starts = fastest(None) if cuts is None else _checked_cuts(cuts, len(owners), self.layers)
+        if starts is None:
+            blocked = next(i for i, layer in enumerate(self.layers) if layer.obstacle)
+            raise ValueError(f"The model cannot be cut into {len(owners)} stages. Before layer {blocked}, {self.layers[blocked].obstacle}.")
+        plan = build(starts)
+        peak = max(map(plan.peak_bytes, range(ranks)))
+        if memory_cap is None or peak <= memory_cap:
+            return plan
+        if cuts is None and (starts := fastest(memory_cap * ranks / len(owners))):
+            return build(starts)
+        raise ValueError(
+            f"No partition meets the memory cap of {format_bytes(memory_cap)} a rank; the fastest is predicted to need "
+            f"{format_bytes(peak)}. Use more ranks or smaller microbatches."
+        )
+
+
+def _measured(costs: Sequence[Any], count: int) -> list[Cost]:
+    pairs = [tuple(cost) if isinstance(cost, Sequence) else (cost / 3, 2 * cost / 3) for cost in costs]
+    if len(pairs) != count or not all(len(pair) == 2 and all(isfinite(x) and x > 0 for x in pair) for pair in pairs):
+        raise ValueError(f"costs needs positive seconds, or (forward, backward) seconds, for each of the {count} layers.")
+    return [Cost(forward, backward / 2, backward / 2) for forward, backward in pairs]
+
+
+def _checked_cuts(cuts: Sequence[int], stages: int, layers: list[Layer]) -> list[int]:
+    starts = [0, *cuts]
+    if len(starts) != stages or any(a >= b for a, b in pairwise([*starts, len(layers)])):
+        raise ValueError(f"cuts needs {stages - 1} rising layer numbers from 1 to {len(layers) - 1}, not {list(cuts)}.")
+    for cut in cuts:
+        if layers[cut].obstacle:
+            raise ValueError(f"The model cannot be cut before layer {cut}: {layers[cut].obstacle}.")
+    return starts
+
+
+def check_counts(**counts: int) -> None:
+    for name, count in counts.items():
+        if type(count) is not int or not 1 <= count <= 4096:
+            raise ValueError(f"{name} must be a whole number from 1 to 4096, not {count!r}.")
+
+
+def plan_pipeline(
+    model: nn.Module, example_inputs: Any, ranks: int = 4, microbatches: int = 8, schedule: str = "1f1b", **settings: Any
+) -> PipelinePlan:
+    """Splits the layers into stages so that the slowest is as fast as possible. `model` is not changed.
+
+    Args:
+        model: a converted model, which may be on the meta device. A plain one is planned with the default options.
+        example_inputs: one whole batch, as a tuple or dict.
+        schedule: "1f1b", or one with two stages a rank: "interleaved", "zbv" or "dualpipev".
+        memory_cap: bytes a rank may use.
+        costs: measured seconds for each layer and one microbatch, as totals or (forward, backward) pairs.
+        cuts: the first layer of each stage after the first, in place of the search.
+        hardware: the rates behind the predicted costs.
+    """
+    check_counts(ranks=ranks, microbatches=microbatches)
+    return Planner(model, example_inputs, microbatches).plan(ranks, microbatches, schedule, **settings)
