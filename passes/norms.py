@@ -58,8 +58,8 @@ class _Evaluator:
         self.channels: dict[Any, Node] = {}
 
     def operand(self, arg: Any) -> Any:
-        if isinstance(arg, int | float):
-            return sympy.Rational(repr(arg))
+        if isinstance(value_of(arg), int | float | torch.SymFloat):
+            return sympy.Rational(repr(float(value_of(arg))))  # under dynamic=True, this guards on the value
         if not isinstance(arg, Node):
             return None
         value = value_of(arg)
@@ -124,15 +124,13 @@ class _Evaluator:
         """Reads `expr` as `normalised * weight + bias`."""
         bias, scaled = expr.as_independent(_u, _mean, _mean_square, as_Add=True)
         weight, core = scaled.as_independent(_u, _mean, _mean_square, as_Add=False)
-        roots = [sympy.expand(power.base) for power in core.atoms(sympy.Pow) if power.exp == sympy.Rational(-1, 2)]
+        roots = [power for power in core.atoms(sympy.Pow) if power.exp == sympy.Rational(-1, 2)]
         if len(roots) != 1 or weight not in (1, *self.channels) or bias not in (0, *self.channels):
             return None
-        eps = roots[0].subs({_mean: 0, _mean_square: 0})
         for kind, numerator, spread in ("rms", _u, _mean_square), ("layer", _u - _mean, _mean_square - _mean**2):
-            if eps.is_number and roots[0] == spread + eps and core.as_numer_denom()[0] == numerator:
-                root = next(power for power in core.atoms(sympy.Pow) if power.exp == sympy.Rational(-1, 2))
-                if core == numerator * root:
-                    return kind, float(eps), self.channels.get(weight), self.channels.get(bias)
+            eps = sympy.expand(roots[0].base - spread)
+            if eps.is_number and core == numerator * roots[0]:
+                return kind, float(eps), self.channels.get(weight), self.channels.get(bias)
         return None
 
 

@@ -63,7 +63,7 @@ def load(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer | None) 
         raise CheckpointMismatch(f"{path} has no {missing[0]}.")
 
     def read(state: dict[str, Any]) -> dict[str, Any]:
-        dcp.load(state, checkpoint_id=path, planner=dcp.DefaultLoadPlanner(flatten_state_dict=False))
+        dcp.load(state, checkpoint_id=path, planner=dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False))
         return state
 
     def blanks(prefix: str) -> dict[str, Any]:

@@ -37,6 +37,7 @@ _SCHEDULES: dict[str, Any] = {
     "zbv": pipelining.ScheduleZBVZeroBubble,
     "dualpipev": pipelining.ScheduleDualPipeV,
 }
+_FORWARD = (schedules.RECV_F, schedules.FORWARD, schedules.SEND_F)
 _KINDS = {
     schedules.FORWARD: "F",
     schedules.FULL_BACKWARD: "B",
@@ -114,19 +115,25 @@ class Engine:
         microbatches: int,
         device: torch.device,
         group: Any,
+        backward: bool,
     ) -> None:
         """`payloads` are meta tensors: what enters each stage, then the loss."""
         count = len(payloads) - 1
         stages = [_Stage(module, i, count, device, payloads[i], payloads[i + 1], group=group) for i, module in modules.items()]
         self.schedule = _SCHEDULES[schedule](stages, microbatches, loss_fn=lambda loss, _: loss, scale_grads=False)
         self.schedule.bwd_recv_ops = _BeforeWait(lambda stage, microbatch: modules[stage].replay(microbatch))
+        self.backward = backward
+        if not backward:  # the engine's own eval trips over the backward actions of a V
+            order = self.schedule.pipeline_order_with_comms
+            for rank, steps in order.items():
+                order[rank] = [a for step in steps for a in step.sub_actions or [step] if a.computation_type in _FORWARD]
         self.numbers, self.is_first = torch.arange(microbatches, device="cpu"), 0 in modules
         self.start = torch.zeros(microbatches, device=device, dtype=payloads[0].dtype)
 
-    def run(self, backward: bool) -> list[Tensor]:
+    def run(self) -> list[Tensor]:
         """The microbatches' losses, on the rank that has the last stage."""
         losses: list[Tensor] = []
-        step = self.schedule.step if backward else self.schedule.eval
+        step = self.schedule.step if self.backward else self.schedule.eval
         step(*[self.start] * self.is_first, target=self.numbers, losses=losses, return_outputs=False, number=self.numbers)
         for stage in self.schedule._stages:
             stage.clear_runtime_states()

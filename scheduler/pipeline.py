@@ -106,7 +106,7 @@ class Pipeline:
             stage.send_dtype = self._payloads[key][index + 1].dtype
         if self._engines.get(backward, ("",))[0] != key:
             self._engines.pop(backward, None)
-            engine = Engine(self.plan.schedule, self.stages, self._payloads[key], self.plan.microbatches, self.device, self._group)
+            engine = Engine(self.plan.schedule, self.stages, self._payloads[key], self.plan.microbatches, self.device, self._group, backward)
             self._engines[backward] = key, engine
         return self._engines[backward][1]
 
@@ -119,7 +119,7 @@ class Pipeline:
         for stage in self.stages.values():
             stage.microbatches = parts
             stage.loss = lambda output, target: self.loss_fn(output, target).double() / (count * replicas)
-        loss = torch.zeros((), dtype=torch.float64, device=self.device) + sum(x.detach() for x in engine.run(backward))
+        loss = torch.zeros((), dtype=torch.float64, device=self.device) + sum(x.detach() for x in engine.run())
         for group in self._group, self._replicas:
             if group is not None:
                 dist.all_reduce(loss, group=group)

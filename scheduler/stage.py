@@ -135,6 +135,8 @@ class Stage(nn.Module):
         for i, layer in enumerate(self.layers[: self.span.stop + 1]):
             own = _skipped(layer) if i < self.span.start else _ended(layer) if i == self.span.stop else _run
             handlers[layer.entry].append(enter if 0 < i == self.span.start else own)
+            for later in layer.sites[1:] if layer.entry == layer.sites[0].name else ():  # a layer with no block
+                handlers[later.name].append(own)
         model: nn.Module = vars(self)["model"]
         with ExitStack() as restore:
             for path, calls in handlers.items():

@@ -52,7 +52,7 @@ def test_side_consumers_do_not_stop_fusion():
 
 def test_dynamic_shapes():
     model = converted("llama")
-    assert fused_like_eager(model, tokens() | {"use_cache": False}, dynamic=True, fullgraph=True) == [(3, 4)]
+    assert fused_like_eager(model, tokens() | {"use_cache": False}, dynamic=True, fullgraph=True)[-1] == (3, 4)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.pipelining import schedules
 
 import mhc_compile as mhc
 from examples.gpt import GPT, GPTConfig
@@ -130,7 +131,7 @@ def work_and_traffic():
         for i, block in enumerate(model.blocks):
             block.mlp.register_forward_hook(lambda *_, i=i, seen=seen: seen.update([i]))
         with pytest.MonkeyPatch.context() as patch:
-            spy(patch, dist, "batch_isend_irecv", seen, lambda sends: sum(s.tensor.nbytes for s in sends if s.op is dist.isend))
+            spy(patch, schedules, "_batch_p2p", seen, lambda sends: sum(s.tensor.nbytes for s in sends if s.op is dist.isend))
             spy(patch, ops, "open_site_backward", seen, lambda *_: 1)
             spy(patch, ops, "write_streams", seen, lambda x, ys, hs, after, text: after is not None)
             pipe.step(target=target, **inputs)
@@ -139,7 +140,7 @@ def work_and_traffic():
         layers = [i for stage in own for i in stage.layers]
         assert {i: seen[i] for i in range(8) if seen[i]} == dict.fromkeys(layers, 4)
         assert seen["open_site_backward"] == 4 * 2 * len(layers)
-        assert seen["batch_isend_irecv"] == 4 * sum(s.bytes_sent + stages[s.index - 1].bytes_sent for s in own)
+        assert seen["_batch_p2p"] == 4 * sum(s.bytes_sent + stages[s.index - 1].bytes_sent for s in own)
         # One group a layer. A stage that waits for a gradient has replayed its last group by then.
         assert seen["write_streams"] == 4 * (len(layers) - sum(stage.bytes_sent > 0 for stage in own))
 

@@ -1,0 +1,89 @@
+"""Trainer, PEFT, DDP and FSDP2."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import mhc_compile as mhc
+from mhc_compile.kernels import ops
+from tests.helpers import assert_same, converted, gradients, llama, randomise
+from tests.ranks import on_ranks
+from tests.zoo import tokens
+
+
+def test_trainer_resumes(tmp_path):
+    data = [{"input_ids": ids, "labels": ids} for ids in tokens(16)["input_ids"]]
+
+    def train(seed, resume):
+        model = randomise(converted("llama"), seed)
+        settings = transformers.TrainingArguments(
+            tmp_path, max_steps=4, save_steps=2, per_device_train_batch_size=2, learning_rate=1e-2, report_to=[], use_cpu=True
+        )
+        transformers.Trainer(model, settings, train_dataset=data).train(resume)
+        return dict(model.named_parameters())
+
+    want = train(1, None)
+    assert_same(dict(mhc.from_pretrained(tmp_path / "checkpoint-4").named_parameters()), want, 0)
+    assert_same(train(2, str(tmp_path / "checkpoint-2")), want, 1e-6)
+
+
+@pytest.mark.parametrize("collapse", ["mean", "learned"])
+def test_lora_trains_and_saves_the_routing(tmp_path, collapse):
+    base, inputs = converted("llama", collapse=collapse), tokens()
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=list(mhc.routing_modules(base)))
+    model = peft.get_peft_model(base, config)
+    before = [site.connection.phi.detach().clone() for site in mhc.report(model).sites]
+    model(**inputs, labels=inputs["input_ids"]).loss.backward()
+    torch.optim.Adam(mhc.param_groups(model), 1e-2).step()
+    assert not any(torch.equal(site.connection.phi, old) for site, old in zip(mhc.report(model).sites, before, strict=True))
+    model.save_pretrained(tmp_path)
+    want = model(**inputs).logits
+    again = peft.PeftModel.from_pretrained(mhc.transform(llama(), collapse=collapse), tmp_path)
+    assert torch.allclose(again(**inputs).logits, want, atol=1e-6)
+    again.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert torch.allclose(mhc.from_pretrained(tmp_path / "merged")(**inputs).logits, want, atol=1e-5)
+
+
+def test_a_model_that_has_lora_already_converts():
+    model = peft.get_peft_model(llama(), peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    assert len(mhc.report(mhc.transform(model)).sites) == 4
+
+
+def shard(model, **settings):
+    for module in [*model.model.layers, model]:
+        fully_shard(module, **settings)
+    return model
+
+
+def data_parallel():
+    whole, ids = randomise(mhc.transform(llama(3), recompute=4, collapse="learned")), tokens(4)["input_ids"]
+    want, own = gradients(whole, whole(ids, labels=ids).loss), ids.chunk(2)[dist.get_rank()]
+    ddp = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(whole))
+    for _ in range(2):
+        assert_same(gradients(ddp.module, ddp(own, labels=own).loss), want)
+
+    model, replays, write = shard(copy.deepcopy(whole)), [], ops.write_streams
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ops, "write_streams", lambda x, ys, *rest: replays.append(len(ys)) or write(x, ys, *rest))
+        assert_same({name: grad.full_tensor() for name, grad in gradients(model, model(own, labels=own).loss).items()}, want)
+    assert max(replays) == 3  # the group spans two sharded blocks
+
+    low = copy.deepcopy(whole).bfloat16()
+    logits = low(own).logits
+    for module in mhc.routing_modules(low).values():
+        fully_shard(module)
+    for model in shard(copy.deepcopy(whole), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)), shard(low):
+        model.model.rotary_emb.bfloat16()
+        output = model(own, labels=own)
+        assert torch.equal(output.logits, logits)  # so the routing's values were not rounded
+        output.loss.backward()
+        assert {(p.dtype, p.grad.dtype) for _, p in mhc.routing_parameters(model)} == {(torch.float32, torch.float32)}
+
+
+def test_ddp_and_fsdp2_on_two_ranks():
+    on_ranks(2, data_parallel)
