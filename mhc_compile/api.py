@@ -44,10 +44,9 @@ def transform(model: Model, example_inputs: Any = None, **options: Any) -> Model
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"transform has no option {unknown[0]!r}. Its options are {', '.join(known)}.")
     inputs = None if example_inputs is None else Inputs.of(example_inputs)
-    saves = hasattr(model, "save_pretrained") and hasattr(model, "can_record_outputs")
-    convert(model, inputs, Options(**options), (saving.marked_save_pretrained,) if saves else ())
-    if saves and inputs is not None:
-        records(model)[""].inputs = saving.describe_inputs(inputs)
+    settings = Options(**options)
+    convert(model, inputs, settings)
+    saving.mark_for_saving(model, settings, inputs)
     return model
 
 

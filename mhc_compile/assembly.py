@@ -50,6 +50,6 @@ def start_stack(module: nn.Module, *, trunk_ops: bool = False) -> None:
     for child in paths:
         if child is not module and not type(child).__module__.startswith(("torch.", "mhc_compile.")) and STREAMS not in child._modules:
             vars(child).setdefault(STREAMS, streams)  # a reference, not a child: the state dict lists it once
-    module.add_module(STREAMS, streams)
+    streams.add_to(module, STREAMS)
     vars(module)[ATTRIBUTE] = Record(first.options, sites)
     set_groups(module, vars(module)[ATTRIBUTE])

@@ -114,6 +114,8 @@ class Connections(nn.ModuleList):
     def __init__(self, layers: Iterable[nn.Module | int], connections: Iterable[nn.Module], name: str) -> None:
         super().__init__(connections)
         self.tag = f"{name}_index"
+        self.otherwise: Any = None
+        """Stands in for the connection of a layer that was left plain."""
         self.by_number: dict[int, int] = {}
         for position, layer in enumerate(layers):
             if isinstance(layer, int):
@@ -127,4 +129,7 @@ class Connections(nn.ModuleList):
         return cls(distinct, [Connection(width, **options) for _ in distinct], name)
 
     def of(self, layer: nn.Module | int) -> Any:
-        return self[self.by_number[layer] if isinstance(layer, int) else getattr(layer, self.tag)]
+        position = self.by_number.get(layer) if isinstance(layer, int) else getattr(layer, self.tag, None)
+        if position is None and self.otherwise is None:
+            raise KeyError("This layer has no connection: it did not run when the model was converted.")
+        return self.otherwise if position is None else self[position]

@@ -10,10 +10,10 @@ from mhc_compile.kernels.spec import routing_dtype
 from mhc_compile.options import Options
 
 
-@torch.compiler.assume_constant_result
 def _spec_text(streams: int, sinkhorn_iters: int, kernels: str) -> str:
-    checked = Options(sinkhorn_iters=sinkhorn_iters, kernels=kernels).spec()
-    return type(checked)(streams, sinkhorn_iters=sinkhorn_iters, kernels=kernels).encode()
+    if not torch.compiler.is_compiling():
+        Options(sinkhorn_iters=sinkhorn_iters, kernels=kernels)
+    return f"streams={streams} sinkhorn_iters={operator.index(sinkhorn_iters)} kernels='{kernels}'"
 
 
 def _streams(x: Tensor) -> int:

@@ -1,7 +1,7 @@
 """What a converted model remembers of its conversion."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -37,8 +37,6 @@ class Record:
     sites: list[SiteRecord]
     """In execution order. A connection that is used at several depths appears once for each."""
     left_alone: list[LeftAlone] = field(default_factory=list)
-    inputs: Any = None
-    """The user's example inputs as plain data, so that a saved model can be converted the same way again."""
 
 
 def records(model: nn.Module) -> dict[str, Record]:

@@ -6,20 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mhc_compile.errors import CheckpointMismatch
 from mhc_compile.options import Options
+from mhc_compile.passes.owners import with_ancestors
 from mhc_compile.passes.probe import Inputs
-from mhc_compile.record import Record, records
-from mhc_compile.streams import FORMAT_VERSION, check_format
+from mhc_compile.passes.source.install import extend_class
+from mhc_compile.streams import FORMAT_VERSION, Streams, check_format
 
 # transformers refuses a config whose weights file has no known ending, and quotes the name in its error.
 # So a loader that would drop the routing fails with this text, whether or not mhc_compile is installed.
 REFUSAL = "this is an mHC model; load it with mhc_compile.from_pretrained(path)"
 
 
-def describe_inputs(inputs: Inputs) -> dict[str, Any]:
+def _describe_inputs(inputs: Inputs) -> dict[str, Any]:
     """Example inputs as JSON. Float tensors keep only their shape, and other objects are left out."""
 
     def describe(value: Any) -> Any:
@@ -55,11 +56,11 @@ def _rebuild_inputs(described: dict[str, Any], model: Any) -> Inputs:
     return Inputs(tuple(map(rebuild, described["args"])), {k: rebuild(v) for k, v in described["kwargs"].items()})
 
 
-def _entry(record: Record) -> dict[str, Any]:
-    options = record.options.meaning() | {"recompute": record.options.recompute}
-    layers = record.options.layers
+def _entry(settings: Options, inputs: Inputs | None) -> dict[str, Any]:
+    options = settings.meaning() | {"recompute": settings.recompute}
+    layers = settings.layers
     options["layers"] = {"slice": [layers.start, layers.stop, layers.step]} if isinstance(layers, slice) else layers
-    return {"format": FORMAT_VERSION, "options": options, "inputs": record.inputs}
+    return {"format": FORMAT_VERSION, "options": options, "inputs": inputs and _describe_inputs(inputs)}
 
 
 def marked_save_pretrained(cls: Any) -> dict[str, Any]:
@@ -70,14 +71,24 @@ def marked_save_pretrained(cls: Any) -> dict[str, Any]:
     def save_pretrained(self: Any, save_directory: Any, *args: Any, push_to_hub: bool = False, **kwargs: Any) -> Any:
         if push_to_hub:
             raise ValueError("Save an mHC model first, then call its push_to_hub method.")
-        result = inner(self, save_directory, *args, **kwargs)
+        # Renaming the weights to an older layout would catch the routing's names too.
+        result = inner(self, save_directory, *args, **kwargs | {"save_original_format": False})
         path = Path(save_directory) / "config.json"
         if path.exists() and self.should_save_on_this_rank(args[0] if args else kwargs.get("is_main_process", True)):
-            marks = {"mhc": _entry(records(self)[""]), "transformers_weights": REFUSAL}
+            marks = {"mhc": self.mhc_entry, "transformers_weights": REFUSAL}
             path.write_text(json.dumps(json.loads(path.read_bytes()) | marks, indent=2) + "\n", encoding="utf-8")
         return result
 
     return {"save_pretrained": save_pretrained}
+
+
+def mark_for_saving(model: nn.Module, options: Options, inputs: Inputs | None) -> None:
+    """Every transformers model that holds the new routing must say so when it is saved, also one around `model`."""
+    is_inner = hasattr(model, "can_record_outputs") and model.base_model is model
+    for module in {*model.modules(), *(with_ancestors(lambda other: other is model) if is_inner else ())}:
+        if hasattr(type(module), "can_record_outputs") and any(isinstance(part, Streams) for part in module.modules()):
+            vars(module)["mhc_entry"] = _entry(options, inputs if module is model else None)
+            extend_class(module, marked_save_pretrained)
 
 
 def from_pretrained(path: str | Path, **kwargs: Any) -> Any:
@@ -113,8 +124,9 @@ def from_pretrained(path: str | Path, **kwargs: Any) -> Any:
     plain = set(model.state_dict())
     transform(model, entry["inputs"] and _rebuild_inputs(entry["inputs"], model), **(options | overrides))
     added = set(model.state_dict()) - plain
-    if wrong := sorted((added ^ set(info["unexpected_keys"])) | set(info["missing_keys"])):
-        raise CheckpointMismatch(f"The weights in {path} do not match the converted model, starting at {wrong[0]}.")
+    if len(info["unexpected_keys"]) > len(added) or info["missing_keys"]:
+        wrong = min(info["missing_keys"] or set(info["unexpected_keys"]) - added)
+        raise CheckpointMismatch(f"The weights in {path} do not match the converted model, starting at {wrong}.")
     model.load_state_dict(_read_weights(path, added, hub), strict=False)
     return model
 

@@ -92,6 +92,9 @@ class Skip:
         skip.branch, skip.terms = total, self.terms - 1
         return skip
 
+    def sub(self, other: Tensor, *, alpha: Number = 1) -> Any:
+        return self.add(other, alpha=-alpha)
+
     def addcmul(self, first: Tensor, second: Tensor, *, value: Number = 1) -> Any:
         return self.add(first * second, alpha=value)
 
@@ -110,6 +113,7 @@ class Skip:
         return self.mul(1 / divisor)
 
     __add__ = __radd__ = add_ = add
+    __sub__ = sub_ = sub
     __mul__ = __rmul__ = mul_ = mul
     __truediv__ = div_ = div
 
@@ -152,8 +156,8 @@ class Skip:
             return rest[0].mul(kwargs.get("alpha", 1)).add(first)
         if func in _MULS:
             return first.mul(*rest) if isinstance(first, Skip) else rest[0].mul(first)
-        if func in (torch.div, torch.addcmul) and isinstance(first, Skip):
-            return (first.div if func is torch.div else first.addcmul)(*rest, **kwargs)
+        if func in (torch.sub, torch.div, torch.addcmul) and isinstance(first, Skip):
+            return (first.sub if func is torch.sub else first.div if func is torch.div else first.addcmul)(*rest, **kwargs)
         if func in _TAKE_SHAPE_OR_DTYPE:
             return func(first, rest[0].u.to(rest[0].dtype))
         raise UnsupportedModel(

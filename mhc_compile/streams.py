@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from mhc_compile.kernels.maths import NORM_EPS
 from mhc_compile.kernels.spec import routing_dtype
 from mhc_compile.options import Options
 from mhc_compile.routing import Routing
+from mhc_compile.skip import Skip
 
 FORMAT_VERSION = 1
 
@@ -24,6 +26,13 @@ def check_format(version: object) -> None:
             f"This checkpoint has mHC format {version}, and this release reads format {FORMAT_VERSION}. "
             "Upgrade mhc-compile."
         )
+
+
+class _Parts(NamedTuple):
+    """A value for each stream that does not have the streams' width, such as a norm's statistics."""
+
+    parts: list[Tensor]
+    before: Tensor
 
 
 class Streams(Routing):
@@ -89,6 +98,11 @@ class Streams(Routing):
         """A forward hook for the last block of a stack."""
         return self(output)
 
+    def plain_site(self, x: Tensor, terms: int = 1) -> tuple[Tensor, Skip]:
+        """Stands in for a connection where the stack has ended and the loop goes on."""
+        x = self._collapse(x)
+        return x, Skip(x, x, x, terms)
+
     def narrow(self, x: Tensor) -> Tensor:
         """A view with the plain shape, for code that only asks for that."""
         return x[..., : self.width] if self.is_wide(x) else x
@@ -104,13 +118,13 @@ class Streams(Routing):
             parts = [*parts, tail.reshape(*parts[0].shape[:-1], -1).to(parts[0].dtype)]
         return parts[0] if len(parts) == 1 else torch.cat(list(parts), -1)
 
-    def each(self, function: Callable[..., Tensor], *xs: Tensor, shared: Sequence[Any] = (), how: str = "loop") -> Tensor:
+    def each(self, function: Callable[..., Tensor], *xs: Any, shared: Sequence[Any] = (), how: str = "loop") -> Any:
         """Applies `function(*streams, *shared)` to each stream.
 
         `how` names a shortcut that holds for the function: "rows" if it treats every token alike and alone,
         "reshape" if it only regroups tokens. "random" gives all streams the same dropout mask.
         """
-        x = xs[0]
+        x = xs[0].before if isinstance(xs[0], _Parts) else xs[0]
         if not self.is_wide(x):
             return function(*xs, *shared)
         if how == "reshape":
@@ -121,16 +135,25 @@ class Streams(Routing):
         if how == "random":
             mapped = torch.vmap(lambda *streams: function(*streams, *shared), -2, -2, randomness="same")
             return self.join([mapped(*map(self.unpack, xs)).flatten(-2)], x)
-        by_stream = zip(*map(self.split, xs), strict=True)
-        return self.join([function(*(part.clone() for part in parts), *shared) for parts in by_stream], x)
+        by_stream = [each.parts if isinstance(each, _Parts) else [part.clone() for part in self.split(each)] for each in xs]
+        parts = [function(*inputs, *shared) for inputs in zip(*by_stream, strict=True)]
+        return self.join(parts, x) if parts[0].shape[-1:] == (self.width,) else _Parts(parts, x)
 
     def get_extra_state(self) -> Tensor:
         """The format and options as JSON. Its bytes survive any cast of a state dict, and safetensors."""
         text = json.dumps({"format": FORMAT_VERSION, **self.options.meaning(), "eps": float(self.options.eps)})
         return torch.tensor(list(text.ljust(256).encode()), dtype=torch.uint8, device="cpu")
 
-    def set_extra_state(self, state: Tensor) -> None:
-        if state.is_meta:
+    def add_to(self, owner: nn.Module, name: str) -> None:
+        """Makes it a child of `owner`, which then checks a state dict's options before it loads any weight."""
+        owner.add_module(name, self)
+        owner.register_load_state_dict_pre_hook(partial(self._check_first, name))
+
+    def _check_first(self, name: str, owner: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+        self.set_extra_state(state_dict.get(f"{prefix}{name}._extra_state"))
+
+    def set_extra_state(self, state: Tensor | None) -> None:
+        if state is None or state.is_meta:
             return
         saved = json.loads(bytes(state.to(torch.uint8).tolist()))
         check_format(saved.pop("format"))

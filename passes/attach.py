@@ -12,6 +12,7 @@ from mhc_compile.options import Options
 from mhc_compile.passes.candidates import Site
 from mhc_compile.passes.detect import Plan
 from mhc_compile.passes.facts import facts
+from mhc_compile.passes.probe import attribute_snapshot
 from mhc_compile.passes.source import extras
 from mhc_compile.passes.source.install import generated_class, swap_class
 from mhc_compile.passes.source.rewrite import Slot, SourcePlan
@@ -20,15 +21,13 @@ from mhc_compile.streams import Streams
 
 @contextmanager
 def rolled_back_on_error(model: nn.Module) -> Iterator[None]:
-    before = [(m, type(m), dict(vars(m)), dict(m._modules), dict(m._forward_hooks)) for m in model.modules()]
+    classes, restore = {module: type(module) for module in model.modules()}, attribute_snapshot(model)
     try:
         yield
     except BaseException:
-        for module, cls, attributes, children, hooks in before:
+        restore()
+        for module, cls in classes.items():
             module.__class__ = cls
-            for current, old in (vars(module), attributes), (module._modules, children), (module._forward_hooks, hooks):
-                current.clear()
-                current.update(old)
         raise
 
 
@@ -47,7 +46,7 @@ def leave_fast_paths(module: nn.Module) -> None:
         module.use_nested_tensor = False
 
 
-def attach(model: nn.Module, plan: Plan, source: SourcePlan, options: Options, root_extras: tuple[Any, ...]) -> tuple[dict[Site, str], list[str]]:
+def attach(model: nn.Module, plan: Plan, source: SourcePlan, options: Options) -> tuple[dict[Site, str], list[str]]:
     """Returns the paths of each site's connection and of each stack's streams."""
     connections: dict[Slot, Connection] = {}
     streams: dict[int, Streams] = {}
@@ -58,7 +57,7 @@ def attach(model: nn.Module, plan: Plan, source: SourcePlan, options: Options, r
                 connections[slot] = build(Connection, site, options, slot.module.training, index=index)
         if id(home) not in streams:
             streams[id(home)] = build(Streams, stack[0], options, home.module.training)
-            home.module.add_module(home.name, streams[id(home)])
+            streams[id(home)].add_to(home.module, home.name)
             for user in home.users - {home.module}:
                 vars(user)[home.name] = streams[id(home)]  # a reference, not a child: the state dict lists it once
             if home.exit is not None:
@@ -73,6 +72,9 @@ def attach(model: nn.Module, plan: Plan, source: SourcePlan, options: Options, r
         layers = [slot.layer for slot in slots if slot.layer is not None]
         members = [connections[slot] for slot in slots]
         module.add_module(name, Connections(layers, members, name) if layers else members[0])
+        if layers and options.layers is not None:
+            home = next(h for stack, h in zip(plan.stacks, source.homes, strict=True) if slots[0] in map(source.slots.get, stack))
+            getattr(module, name).otherwise = streams[id(home)].plain_site
 
     paths = {module: name for name, module in model.named_modules()}
     for home in source.homes:
@@ -82,8 +84,6 @@ def attach(model: nn.Module, plan: Plan, source: SourcePlan, options: Options, r
     for module in {home.module for home in source.homes} | {slot.module for slot in connections}:
         if isinstance(module, nn.Sequential):
             more[module][extras.hide_routing] = None
-    if root_extras:
-        more[model] |= dict.fromkeys(root_extras)
     rewrites = source.rewrites()
     for module in rewrites.keys() | more.keys():
         leave_fast_paths(module)

@@ -1,6 +1,5 @@
 """The `torch.compile` backend named "mhc": fuse, then Inductor."""
 
-import gc
 import logging
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import fx, nn
 from mhc_compile.connection import Connection
 from mhc_compile.errors import UnsupportedModel
 from mhc_compile.passes.fuse import READ, WRITE, fuse
+from mhc_compile.passes.owners import with_ancestors
 
 logger = logging.getLogger("mhc_compile")
 
@@ -24,14 +24,7 @@ def _belongs_to_converted_model(inputs: list[Any]) -> bool:
     weights = {id(value) for value in inputs if isinstance(value, nn.Parameter)}
     if not weights:
         return True
-    modules = [value for value in gc.get_objects() if issubclass(type(value), nn.Module) and "_modules" in vars(value)]
-    parents: dict[int, list[nn.Module]] = {}
-    for module in modules:
-        for child in module._modules.values():
-            parents.setdefault(id(child), []).append(module)
-    owners = [module for module in modules if any(id(p) in weights for p in module._parameters.values())]
-    for owner in owners:  # grows to hold their ancestors
-        owners += [parent for parent in parents.pop(id(owner), [])]
+    owners = with_ancestors(lambda module: any(id(p) in weights for p in module._parameters.values()))
     return not owners or any(isinstance(m, Connection) for owner in owners for m in owner.modules())
 
 

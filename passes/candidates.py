@@ -71,7 +71,7 @@ def in_order(nodes: Iterable[Node]) -> list[Node]:
 def is_plain(node: Node) -> bool:
     """Whether the node can lie on a trunk: a float activation that no matmul made."""
     found = facts(node)
-    return found.floating and not found.matmul and not found.weight
+    return found.floating and not found.matmul and not found.weight and found.name != "stashed"
 
 
 def between(first: Node, lasts: Iterable[Node], allowed: Callable[[Node], bool] = lambda node: True) -> set[Node]:
@@ -105,7 +105,7 @@ def _skip_sources(node: Node) -> list[Node]:
     """The inputs through which `node` could be passing a skip along."""
     found = facts(node)
     if found.name in ADDS:
-        operands = found.inputs[:1] if found.name == "addcmul" else found.inputs
+        operands = found.inputs if found.name == "add" else [arg for arg in found.inputs if arg is node.args[0]]
     elif found.name in FACTORS:
         moving = [source for source in found.inputs if not _is_fixed(source)]
         operands = moving if len(moving) == 1 and (found.name == "mul" or moving[0] is node.args[0]) else []

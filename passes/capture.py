@@ -17,6 +17,7 @@ from mhc_compile.passes.facts import Facts, describe, op_name
 from mhc_compile.passes.frames import CallStack, Step
 from mhc_compile.passes.probe import Inputs, untouched
 from mhc_compile.passes.standins import StandIns
+from mhc_compile.skip import Skip
 
 _ASKS_WIDTH = frozenset(["shape", "size", "numel", "stride"])
 _ASKS_OTHER = frozenset(["dtype", "device", "dim", "ndim", "requires_grad", "is_nested", "is_floating_point"])
@@ -116,6 +117,8 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op_name(func)
+        if Skip in types:  # it answers with ops of its own, which are the ones to record
+            return NotImplemented
         if name in _ASKS_OTHER:
             return func(*args, **kwargs)
         if name in _ASKS_WIDTH:

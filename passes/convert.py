@@ -15,11 +15,12 @@ from mhc_compile.passes.attach import attach, build, rolled_back_on_error
 from mhc_compile.passes.candidates import Site
 from mhc_compile.passes.capture import Capture, capture
 from mhc_compile.passes.detect import Plan, detect
-from mhc_compile.passes.facts import facts
+from mhc_compile.passes.facts import ADDS, facts
 from mhc_compile.passes.graph_rewrite import rewrite_graph
 from mhc_compile.passes.probe import Inputs, guess_inputs
 from mhc_compile.passes.recompute import set_groups
 from mhc_compile.passes.source.rewrite import STREAMS, SourcePlan, SourcePlanner
+from mhc_compile.passes.source.stashes import mark_stashed_operands
 from mhc_compile.passes.verify import verify
 from mhc_compile.record import ATTRIBUTE, Record, SiteRecord
 from mhc_compile.streams import Streams
@@ -27,7 +28,7 @@ from mhc_compile.streams import Streams
 Result = TypeVar("Result")
 
 
-def convert(model: nn.Module, inputs: Inputs | None, options: Options, root_extras: tuple[Any, ...] = ()) -> SourcePlan | None:
+def convert(model: nn.Module, inputs: Inputs | None, options: Options) -> SourcePlan | None:
     """Converts `model` in place, or raises and leaves it as it was. Returns the edits, if it has source."""
     _check_convertible(model)
     source = None
@@ -35,7 +36,7 @@ def convert(model: nn.Module, inputs: Inputs | None, options: Options, root_extr
         if isinstance(model, fx.GraphModule):
             record = _convert_graph(model, inputs, options)
         else:
-            record, source = _convert_source(model, inputs, options, root_extras)
+            record, source = _convert_source(model, inputs, options)
         set_groups(model, record)
         vars(model)[ATTRIBUTE] = record
     return source
@@ -74,20 +75,22 @@ def _record(plan: Plan, paths: dict[Site, str], options: Options) -> Record:
     sites = []
     for number, stack in enumerate(plan.stacks):
         for before, site in zip([None, *stack], stack, strict=False):
-            follows = before is not None and all(facts(n).idle for n in (*before.trunk, *before.path[:-1]) if facts(n).name != "add")
+            follows = before is not None and all(facts(n).idle for n in (*before.trunk, *before.path[:-1]) if n in before.trunk or facts(n).name not in ADDS)
             file, line = facts(site.out).where or (None, None)
             sites.append((facts(site.out).index, SiteRecord(paths[site], number, site.layer, site.block, file, line, follows)))
     return Record(options, [site for _, site in sorted(sites)], plan.left_alone)
 
 
-def _convert_source(model: nn.Module, inputs: Inputs | None, options: Options, root_extras: tuple[Any, ...]) -> tuple[Record, SourcePlan]:
+def _convert_source(model: nn.Module, inputs: Inputs | None, options: Options) -> tuple[Record, SourcePlan]:
     run: Capture = run_on_inputs(model, inputs, lambda attempt: capture(model, attempt))
     plan = detect(run.graph, options.layers)
+    if mark_stashed_operands(plan):
+        plan = detect(run.graph, options.layers)
     planner = SourcePlanner(model, edit_everything=options.variant == "single-pass")
     source = planner.plan(run, plan)
     if source.depends_on_training() and options.layers is None:
         _add_training_paths(model, run.inputs, planner, source)
-    paths, streams = attach(model, plan, source, options, root_extras)
+    paths, streams = attach(model, plan, source, options)
     record = _record(plan, paths, options)
     if not any(parameter.is_meta for parameter in model.parameters()):
         where = facts(plan.sites[0].out).where or ()
@@ -121,7 +124,7 @@ def _convert_graph(model: fx.GraphModule, inputs: Inputs | None, options: Option
                     model.add_submodule(names[key], build(Connection, site, options, model.training, index=index))
                 paths[site] = names[key]
             streams.append(STREAMS + (f"_{number}" if number else ""))
-            model.add_submodule(streams[-1], build(Streams, stack[0], options, model.training))
+            build(Streams, stack[0], options, model.training).add_to(model, streams[-1])
         record = _record(plan, paths, options)
         rewrite_graph(model.graph, plan.stacks, paths, streams, options.streams)
     finally:

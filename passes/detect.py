@@ -24,6 +24,8 @@ Stack = list[Site]
 class Plan:
     stacks: list[Stack]
     left_alone: list[LeftAlone]
+    unchosen: list[Site]
+    """The sites of the layers that `layers` leaves out."""
 
     @property
     def sites(self) -> list[Site]:
@@ -250,6 +252,7 @@ def detect(graph: fx.Graph, layers: Iterable[int] | slice | None = None) -> Plan
     stacks = detector.stacks()
     for stack in stacks:
         _complete(stack)
+    found = [site for stack in stacks for site in stack]
     if layers is not None and stacks:
         count = max(site.layer for stack in stacks for site in stack) + 1
         stacks = [run for stack in stacks for run in _select(stack, layers, detector)]
@@ -264,4 +267,5 @@ def detect(graph: fx.Graph, layers: Iterable[int] | slice | None = None) -> Plan
             file,
             line,
         )
-    return Plan(stacks, list(detector.left_alone))
+    chosen = {site for stack in stacks for site in stack}
+    return Plan(stacks, list(detector.left_alone), [site for site in found if site not in chosen])

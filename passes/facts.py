@@ -13,7 +13,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-ADDS = _names("add addcmul")
+ADDS = _names("add sub addcmul")
 FACTORS = _names("mul div truediv")
 CASTS = _names("to to_copy float double half bfloat16 type type_as contiguous clone alias identity")
 RESHAPES = _names("view reshape view_as reshape_as unsafe_view flatten unflatten squeeze unsqueeze")
@@ -21,7 +21,7 @@ PERMUTES = _names("permute transpose t T mT movedim swapaxes")
 DROPOUTS = _names("dropout native_dropout alpha_dropout")
 RANDOM = DROPOUTS | _names("dropout1d dropout2d feature_dropout bernoulli rand_like randn_like")
 POINTWISE = (
-    ADDS | FACTORS | CASTS | _names("sub neg pow square sqrt rsqrt clamp clamp_min clamp_max clip tanh relu gelu silu")
+    ADDS | FACTORS | CASTS | _names("rsub neg pow square sqrt rsqrt clamp clamp_min clamp_max clip tanh relu gelu silu")
 ) | _names("sigmoid nan_to_num")
 NORMS = _names("layer_norm native_layer_norm rms_norm layernorm rmsnorm")
 REDUCTIONS = _names("mean sum var std")
@@ -34,14 +34,15 @@ MATMULS = (
 )
 _SHAPE_ONLY = re.compile(r"(empty|zeros|ones|full|rand|randn)_like|new_\w+|assert_\w+|sym_\w+")
 _SECOND_IS_SHAPE_ONLY = _names("view_as reshape_as expand_as type_as to")
-_REFLECTED = _names("radd iadd rmul imul rsub isub itruediv rmatmul")
+_REFLECTED = _names("radd iadd rmul imul isub itruediv rmatmul")
 
 
 @dataclass
 class Facts:
     name: str
     """The op, without namespace, overload or in-place mark."""
-    index: int
+    index: float
+    """Its place in the order of execution."""
     inputs: list[Node]
     """The inputs whose values it reads, not just their shapes or dtypes."""
     scope: tuple[tuple[str, int], ...]
@@ -82,7 +83,7 @@ def op_name(target: Any) -> str:
     return name[1:] if name in _REFLECTED else name
 
 
-def describe(node: Node, value: Any, name: str, index: int, scope: Any, where: Any, weight: str | None = None) -> Facts:
+def describe(node: Node, value: Any, name: str, index: float, scope: Any, where: Any, weight: str | None = None) -> Facts:
     """Attaches facts to a node that gave `value`. Its inputs must have theirs."""
     inputs = [] if _SHAPE_ONLY.fullmatch(name) else node.all_input_nodes
     if name in _SECOND_IS_SHAPE_ONLY or name in RESHAPES:

@@ -4,7 +4,7 @@ import copy
 import inspect
 import random
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -36,12 +36,25 @@ class Inputs(NamedTuple):
         return model(*self.args, **self.kwargs)
 
 
+def attribute_snapshot(model: nn.Module) -> Callable[[], None]:
+    """Returns a function that gives each module its present attributes, children and hooks again."""
+    states = [vars(module) for module in model.modules()]
+    inner = [value for state in states for value in state.values() if type(value) in (dict, OrderedDict, list)]
+    saved = [(container, container.copy()) for container in states + inner]
+
+    def restore() -> None:
+        for container, before in saved:
+            container.clear()
+            container.update(before) if isinstance(container, dict) else container.extend(before)
+
+    return restore
+
+
 @contextmanager
 def untouched(model: nn.Module, training: bool = False) -> Iterator[None]:
     """Runs without gradients from a fixed seed, then restores the random state, flags, attributes and buffers."""
-    states = [(vars(module), dict(vars(module))) for module in model.modules()]
-    containers = [(v, v.copy()) for _, state in states for v in state.values() if type(v) in (dict, OrderedDict, list)]
-    held = [v for _, state in states for v in (*state.values(), *state["_buffers"].values())]
+    restore, states = attribute_snapshot(model), [vars(module) for module in model.modules()]
+    held = [value for state in states for value in (*state.values(), *state["_buffers"].values())]
     tensors = {t: t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_meta}
     gpus = {p.device.index for p in model.parameters() if p.is_cuda}
     python_state, numpy_state = random.getstate(), numpy.random.get_state()
@@ -52,15 +65,13 @@ def untouched(model: nn.Module, training: bool = False) -> Iterator[None]:
                 torch.cuda.default_generators[gpu].manual_seed(0)
             random.seed(0)
             numpy.random.seed(0)
-            for state, _ in states:
+            for state in states:
                 state["training"] = training
             yield
     finally:
         random.setstate(python_state)
         numpy.random.set_state(numpy_state)
-        for container, before in states + containers:
-            container.clear()
-            container.update(before) if isinstance(container, dict) else container.extend(before)
+        restore()
         for tensor, values in tensors.items():
             if not torch.equal(tensor, values):
                 tensor.detach().resize_as_(values).copy_(values)

@@ -10,7 +10,7 @@ from mhc_compile.passes.facts import ADDS, ATTENTION, CASTS, CONVOLUTIONS, PERMU
 from mhc_compile.scheduler.layers import Layer
 
 _VIEWS = RESHAPES | PERMUTES | {"getitem", "item_of", "expand", "split", "chunk", "unbind", "narrow", "detach", "after"}
-_SAVES_NOTHING = _VIEWS | ADDS | CASTS | {"sub", "neg", "cat", "stack", "sum", "mean", "embedding", "read", "write", "dropout"}
+_SAVES_NOTHING = _VIEWS | ADDS | CASTS | {"neg", "cat", "stack", "sum", "mean", "embedding", "read", "write", "dropout"}
 
 
 @dataclass(frozen=True)

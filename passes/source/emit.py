@@ -11,6 +11,7 @@ from mhc_compile.errors import UnsupportedModel
 from mhc_compile.options import Options
 from mhc_compile.passes.candidates import Site, in_order, reach
 from mhc_compile.passes.facts import PERMUTES, facts, readers
+from mhc_compile.passes.source.install import own_class
 from mhc_compile.passes.source.rewrite import STREAMS, SourcePlan
 from mhc_compile.passes.source.syntax import Edit, File, names
 
@@ -59,7 +60,7 @@ class Emitter:
         paths = {module: path for path, module in model.named_modules()}
         by_attribute: dict[tuple[type, str], list[Site]] = defaultdict(list)
         for site, slot in source.slots.items():
-            by_attribute[_own_class(slot.module), slot.name].append(site)
+            by_attribute[own_class(slot.module), slot.name].append(site)
         lines: dict[type, dict[str, None]] = defaultdict(dict)
         for (cls, name), sites in by_attribute.items():
             width = _width(sites, [paths[source.slots[site].module] for site in sites])
@@ -71,16 +72,16 @@ class Emitter:
             in_a_block = any(site.block == paths[home.module] or paths[home.module].startswith(site.block + ".") for site in source.slots)
             if home.exit or home.name != STREAMS or in_a_block or isinstance(home.module, nn.Sequential):
                 raise NotInThisFile("the stack does not end in a method of its own")
-            lines[_own_class(home.module)][f"{self.package}.start_stack(self{', trunk_ops=True' * trunk_ops})"] = None
+            lines[own_class(home.module)][f"{self.package}.start_stack(self{', trunk_ops=True' * trunk_ops})"] = None
         edits = [edit for found in source.edits.values() for edit in found]
         return self._render([*edits, *(self.at_end_of_init(cls, list(found)) for cls, found in lines.items())])
 
     def at_construction(self, model: nn.Module, name: str | None, inputs: str | None) -> str:
         """The file with a call to `transform` where the model is built. `name` is its variable or factory."""
         start, end = f"{self.package}.transform(", f"{f', ({inputs})' if inputs else ''}, **{self.settings})"
-        if self.class_tree(_own_class(model)):
+        if self.class_tree(own_class(model)):
             try:
-                return self._render([self.at_end_of_init(_own_class(model), [f"{start}self{end}"])])
+                return self._render([self.at_end_of_init(own_class(model), [f"{start}self{end}"])])
             except NotInThisFile:
                 pass
         values: list[Any] = []
@@ -121,12 +122,6 @@ class Emitter:
         place = self.file.insert_before(later, statement) if later else self.file.insert_after(imports[-1], statement, 1)
         after = self.file.insert_after(imports[-1], "\n" + settings)
         return [place, after._replace(parts=("\n\n" + settings,)) if str(after.parts[0]).startswith("\n") else self.file.insert_after(imports[-1], settings)]
-
-
-def _own_class(module: nn.Module) -> type:
-    """The user's class, behind the generated one."""
-    cls = type(module)
-    return cls.__bases__[0] if "__reduce_ex__" in vars(cls) and cls.__bases__[0].__qualname__ == cls.__qualname__ else cls
 
 
 def _width_sources(site: Site) -> list[tuple[str, int]]:

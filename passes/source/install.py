@@ -21,6 +21,9 @@ class Rewrite(NamedTuple):
     text: str
 
 
+_recipes: dict[type, tuple[type, tuple[Rewrite, ...], tuple[Any, ...]]] = {}
+
+
 def _layers(function: Any, seen: frozenset[Any] = frozenset()) -> Iterator[list[FunctionType]]:
     """Each way from a decorated function, through closures, down to a function that it wraps."""
     if isinstance(function, FunctionType) and function not in seen:
@@ -107,6 +110,7 @@ def generated_class(cls: type, rewrites: tuple[Rewrite, ...], extras: tuple[Any,
             return object.__reduce_ex__(self, protocol)
         return restore, (cls, rewrites, extras), self.__getstate__()
 
+    _recipes[result] = cls, rewrites, extras
     result.__reduce_ex__ = reduce  # type: ignore[method-assign, assignment]
     return result
 
@@ -121,3 +125,13 @@ def swap_class(module: nn.Module, cls: type) -> None:
     for name, value in vars(module).items():  # such as the forward that an offloading hook has put aside
         if isinstance(value, MethodType) and value.__self__ is module and value.__func__ is getattr(old, value.__name__, None):
             vars(module)[name] = getattr(cls, value.__name__).__get__(module)
+
+
+def own_class(module: nn.Module) -> type:
+    """The user's class, behind the generated one."""
+    return _recipes.get(type(module), (type(module),))[0]
+
+
+def extend_class(module: nn.Module, extra: Any) -> None:
+    cls, rewrites, extras = _recipes.get(type(module), (type(module), (), ()))
+    swap_class(module, generated_class(cls, rewrites, tuple(dict.fromkeys([*extras, extra]))))

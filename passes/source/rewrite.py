@@ -69,11 +69,12 @@ class SourcePlanner:
         self.context, self.edit_everything = Context(), edit_everything
         self.names: dict[Any, str] = {}
         self.taken: dict[Any, set[str]] = defaultdict(set)
-        self.homes: dict[Slot, Home] = {}
+        self.homes: dict[tuple[nn.Module, str], Home] = {}
 
     def plan(self, capture: Capture, plan: Plan) -> SourcePlan:
         """A second call, for another run of the model, adds to the edits of the first."""
-        placements, keys = self._place(plan.sites)
+        placements, keys = self._place(plan.sites + plan.unchosen)
+        placements = {site: placements[site] for site in plan.sites}
         slots = {site: self._slot(placement, keys[site]) for site, placement in placements.items()}
         for site, placement in placements.items():
             lookup = f".of({keys[site]})" if keys[site] else ""
@@ -82,11 +83,12 @@ class SourcePlanner:
         for stack in plan.stacks:
             editor = TrunkEditor(self.context, capture, [placements[site] for site in stack])
             assert editor.loop.module is not None
-            home = next((self.homes[slots[site]] for site in stack if slots[site] in self.homes), None)
+            attributes = [slots[site][:2] for site in stack]
+            home = next((self.homes[attribute] for attribute in attributes if attribute in self.homes), None)
             if home is None:
                 others = {id(other) for other in self.homes.values() if other.module is editor.loop.module}
                 home = Home(editor.loop.module, STREAMS + (f"_{len(others)}" if others else ""))
-            self.homes |= dict.fromkeys((slots[site] for site in stack), home)
+            self.homes |= dict.fromkeys(attributes, home)
             editor.edit(home.name, self.edit_everything)
             home.users |= editor.users
             home.exit = home.exit or editor.exit
@@ -111,6 +113,9 @@ class SourcePlanner:
                         raise refusal(group[0].uses[0], "No local variable tells which layer this residual site is in.", "Loop over the layers, or over their numbers.")
                     self.context.avoided.add(group[0].call.code)
                     return self._place(all_sites)
+            reused = any(placement.uses_x_later() for placement in group)
+            for placement in group:
+                placement.reused = reused
             keys |= dict.fromkeys((placement.site for placement in group), key)
         return placements, keys
 

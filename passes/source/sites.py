@@ -1,16 +1,17 @@
 """The two edits of a site: the read before its branch, and the skip in place of x at its add."""
 
 import ast
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from mhc_compile.passes.candidates import Site
 from mhc_compile.passes.capture import step_of
+from mhc_compile.passes.facts import facts
 from mhc_compile.passes.frames import Call, Step
 from mhc_compile.passes.source.context import Context, Method, common_call, refusal, step_in
-from mhc_compile.passes.source.syntax import Edit, names
+from mhc_compile.passes.source.syntax import SYMBOLS, Edit, names
 
 
 @dataclass
@@ -27,8 +28,17 @@ class Placement:
     statement: ast.stmt
     """The read goes before this."""
     variables: list[str]
-    """The names that hold x there. The first one is read."""
+    """The names that hold x there. The first one gets the read."""
+    source: str
+    """The expression that gives x there."""
     skip_name: str = "skip"
+    reused: bool = False
+    """Whether the method uses x again after the site, when later sites may have run."""
+    rebound: list[str] = field(default_factory=list)
+
+    def uses_x_later(self) -> bool:
+        later = [user for user in self.site.x.users if self.site.out < user and step_of(user)]
+        return any(step_of(user).within(self.call) and user not in self.site.inputs for user in later)
 
     def loop_keys(self) -> dict[str, Any]:
         """Expressions that can be evaluated at the read and may tell one layer from another, with their values."""
@@ -53,7 +63,7 @@ def place(context: Context, site: Site) -> Placement:
     elif _is_returned(site, meeting, feeds[0], skip):
         meeting = next(s.call for s in feeds[0].ancestry() if s.call.caller and s.call.caller.call is meeting)
     call, method = next(((c, m) for c in meeting.ancestry() if (m := context.method(c))), (meeting, None))
-    if method is None:
+    if method is None or not context.tree(meeting.code):
         raise refusal(step_in(meeting, feeds[0]), "This residual site is not in a method whose source is available.")
     uses = list(dict.fromkeys(step_in(call, step) for step in feeds))
     skip_step = skip.within(call) or call.last
@@ -61,14 +71,17 @@ def place(context: Context, site: Site) -> Placement:
     first = min(uses[0], skip_step, key=lambda step: step.time)
     statement = _read_position(context, method, site, first, [*uses, skip_step])
     variables = _variables(context, method, site, first, statement, uses)
-    return Placement(site, call, method, uses, skip_step, statement, variables)
+    items = [ast.unparse(node) for node in context.holders(uses[0], site.x) if isinstance(node, ast.Subscript | ast.Attribute)]
+    if not (variables or items):
+        raise refusal(first, "The input of this residual site is not held in a variable.", "Assign it to one first.")
+    return Placement(site, call, method, uses, skip_step, statement, variables or ["branch_input"], (variables or items)[0])
 
 
 def _is_returned(site: Site, meeting: Call, feed: Step, skip: Step) -> bool:
     """Whether the caller hands x over once and gets it back under another name, for a later add."""
     before, after = step_in(meeting, feed), step_in(meeting, skip)
     holding = [{name for name, value in step.held.items() if value is site.x} for step in (before, after)]
-    return feed.call is not meeting and before is not after and before.offset == after.offset and all(holding)
+    return feed.call is not meeting and before is not after and before.position == after.position and all(holding)
 
 
 def _read_position(context: Context, method: Method, site: Site, first: Step, steps: list[Step]) -> ast.stmt:
@@ -102,10 +115,7 @@ def _variables(context: Context, method: Method, site: Site, first: Step, statem
     # A store in another arm of an `if` did not run.
     ran = {n.id for n in passed if any(method.file.block(s) is method.file.block(_statement(method, n)) for s in chain)}
     used = {node.id for step in uses for node in context.holders(step, site.x) if isinstance(node, ast.Name)}
-    variables = sorted((name for name in holding if name not in ran), key=lambda name: name not in used)
-    if not variables:
-        raise refusal(first, "The input of this residual site is not held in a local variable.", "Assign it to one first.")
-    return variables
+    return sorted((name for name in holding if name not in ran), key=lambda name: name not in used)
 
 
 def _statement(method: Method, node: ast.AST) -> ast.stmt:
@@ -144,12 +154,13 @@ def edit(context: Context, placement: Placement, connection: str) -> None:
     closer = next((item for item in closing if item in after_read), None)
 
     conditional = isinstance(closer, ast.If | ast.Try) and step_of(site.out).within(placement.call) is placement.skip_step
-    skip = connection.split(".")[1].removesuffix("mhc") + "skip" if conditional else "skip"  # must outlive later sites
+    outlives = conditional or placement.reused
+    skip = connection.split(".")[1].removesuffix("mhc") + "skip" if outlives else "skip"
     while skip in names(method.tree) | names(method.tree, ast.Store) | set(method.code.co_varnames):
         skip = f"mhc_{skip}"
     branch_names = {n.id for step in placement.uses for n in context.holders(step, site.x) if isinstance(n, ast.Name)}
     own_name = operand.id if isinstance(operand, ast.Name) and operand.id not in branch_names | {primary} else None
-    if own_name in aliases and not conditional:  # the model has a name for its skip already
+    if own_name in aliases and not outlives:  # the model has a name for its skip already
         skip = own_name or skip
     elif own_name:
         context.add(method, file.insert_before(closing[-1], f"{own_name} = {skip}", rank=-2))
@@ -157,14 +168,19 @@ def edit(context: Context, placement: Placement, connection: str) -> None:
     placement.skip_name = skip
 
     terms = f", terms={site.terms}" if site.terms > 1 else ""
+    for holder in (node for step in placement.uses for node in context.holders(step, site.x)):
+        if isinstance(holder, ast.Subscript | ast.Attribute) and holder is not operand:
+            context.add(method, Edit(file.span(holder), (primary,)))
     previous = block[block.index(statement) - 1] if block.index(statement) else statement
     if _is_alias(previous, [primary, skip]) and skip in names(previous, ast.Store):
         context.add(method, Edit(file.span(previous), (f"{primary}, {skip} = {connection}({primary}{terms})",)))
     else:
-        context.add(method, file.insert_before(statement, f"{primary}, {skip} = {connection}({primary}{terms})"))
+        context.add(method, file.insert_before(statement, f"{primary}, {skip} = {connection}({placement.source}{terms})"))
     window = after_read[: after_read.index(closer) + 1] if closer else after_read
+    placement.rebound = [primary]
     for alias in aliases:
         if alias != skip and any(alias in names(item) for item in window):
+            placement.rebound.append(alias)
             context.add(method, file.insert_before(statement, f"{alias} = {primary}", rank=-1))
     if closer and conditional:
         context.add(method, file.insert_after(closer, f"{skip}.check_written()"))
@@ -178,13 +194,12 @@ def _close(context: Context, placement: Placement, operand: ast.expr | None, ski
             raise refusal(step, "This helper holds a whole residual site and more.", "Write the site out in the method.")
         # A shared helper does the add, and cannot be edited. Take the branch's output back out of its result.
         return [file.wrap(top, f"{skip}.write(", f" - {skip}.u)")]
-    plain = len(site.path) == 1 and step is step_of(site.out)
+    plain = [facts(node).name for node in site.path] == ["add"] and step is step_of(site.out)
     match top:
         case ast.BinOp(left=left, right=right) if plain and operand in (left, right):
             return [Edit(file.span(top), (f"{skip}.write(", file.span(right if operand is left else left), ")"))]
         case ast.AugAssign(target=target, value=value, op=op) if operand is target and (plain or file.text(target) != skip):
-            symbol = {ast.Add: "+", ast.Mult: "*", ast.Div: "/"}[type(op)]
-            start = f"{skip}.write(" if plain else f"{skip} {symbol} ("
+            start = f"{skip}.write(" if plain else f"{skip} {SYMBOLS[type(op)]} ("
             return [Edit(file.span(top), (f"{file.text(target)} = {start}", file.span(value), ")"))]
     edits = [Edit(file.span(operand), (skip,))]
     match top, file.parents[top]:

@@ -14,7 +14,7 @@ from mhc_compile.errors import UnsupportedModel
 Span = tuple[int, int]
 """Offsets into a file's UTF-8 bytes."""
 
-Function = ast.FunctionDef | ast.Lambda
+SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 
 
 class Edit(NamedTuple):

@@ -12,9 +12,8 @@ from mhc_compile.passes.facts import CASTS, NORMS, POINTWISE, RANDOM, REDUCTIONS
 from mhc_compile.passes.frames import Call, Step
 from mhc_compile.passes.source.context import Context, Method, common_call, refusal, step_in
 from mhc_compile.passes.source.sites import Placement
-from mhc_compile.passes.source.syntax import Edit, Span, names
+from mhc_compile.passes.source.syntax import SYMBOLS, Edit, Span, names
 
-_SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 
 
 def _shortcut(ops: list[Node], wide: set[Node]) -> str | None:
@@ -80,10 +79,14 @@ class TrunkEditor:
         self.name = name
         for site in self.sites:
             for step, ops in self._expressions(site.trunk):
-                if how := _shortcut(ops, self.wide) or ("rows" if edit_everything else None):
+                ends = {source for node in ops for source in facts(node).inputs if source in self.wide} - set(ops)
+                how = _shortcut(ops, self.wide) or ("rows" if edit_everything else None)
+                if any((facts(node).shape or ())[-1:] != (site.width,) for node in (*ends, ops[-1])):
+                    how = "loop"
+                if how:
                     self._each_stream(step, ops, how)
         collapsed_at = self._collapse_at_end()
-        for value in self.wide:
+        for value in (*self.wide, self.sites[0].x):
             self._side_consumers(value, collapsed_at if value is self.sites[-1].end else None)
         self._stashes()
 
@@ -106,7 +109,7 @@ class TrunkEditor:
         values = {source for node in ops for source in node.all_input_nodes if source in self.wide - own}
         steps = [step, *(part for part in inner.values() if own & set(part.made))]
         holders = [node for part in steps for value in values for node in self.context.holders(part, value)]
-        if not holders or any((facts(value).shape or ())[-1] != self.sites[0].width for value in values):
+        if not holders:
             raise refusal(step, "This op on the residual trunk cannot be applied to each stream.", "Move it into a module.")
         option = "" if how == "loop" else f', how="{how}"'
         statement = self.context.statements(step)[-1]
@@ -119,7 +122,8 @@ class TrunkEditor:
                 parts = (f"{streams}.each(", file.span(function), ", ", file.span(argument), f"{option})")
                 return self.context.add(method, Edit(file.span(top), parts, rank=1))
         # Operands that do not come from the trunk are computed once, outside the lambda.
-        fixed = [n for n, part in inner.items() if part.made and not own & set(part.made) and n not in holders]
+        computed = [*(n for n, part in inner.items() if part.made), *(n for n in ast.walk(top) if isinstance(n, ast.Call))]
+        fixed = [n for n in dict.fromkeys(computed) if not any(file.contains(n, holder) for holder in holders)]
         fixed = [n for n in fixed if not any(file.contains(other, n) for other in fixed + holders if other is not n)]
         labels = {node: node.id if isinstance(node, ast.Name) else f"stream{i or ''}" for i, node in enumerate(holders)}
         arguments = {label: node for node, label in labels.items()}
@@ -130,7 +134,7 @@ class TrunkEditor:
 
         lead, body = "", with_labels(top)
         if isinstance(top, ast.AugAssign):
-            lead, body = f"{file.text(top.target)} = ", f"{file.text(top.target)} {_SYMBOLS[type(top.op)]} ({with_labels(top.value)})"
+            lead, body = f"{file.text(top.target)} = ", f"{file.text(top.target)} {SYMBOLS[type(top.op)]} ({with_labels(top.value)})"
         parameters = ", ".join([*arguments, *(labels[node] for node in fixed)])
         pieces: list[str | Span] = [f"{lead}{streams}.each(lambda {parameters}: {body}"]
         for node in arguments.values():
@@ -161,14 +165,21 @@ class TrunkEditor:
                 continue
             after_read = placement is not None and self._after_read(placement, step)
             for holder in self.context.holders(step, value):
+                if value not in self.wide and not (after_read and ast.unparse(holder) in self._rebound(value, step)):
+                    continue  # the stack's input has the plain width
                 if step not in reading:
                     if not after_read and not _asks_leading_size(method, holder):
                         self.context.add(method, method.file.wrap(holder, f"{self.streams(method)}.narrow(", rank=2))
-                elif after_read and placement and step.call is placement.call and isinstance(holder, ast.Name):
+                elif after_read and placement and ast.unparse(holder) in self._rebound(value, step):
                     text = f"{self.streams(method)}({placement.skip_name}.source)"
                     self.context.add(method, Edit(method.file.span(holder), (text,), rank=2))
                 else:
                     self.context.add(method, method.file.wrap(holder, f"{self.streams(method)}(", rank=2))
+
+    def _rebound(self, value: Node, step: Step) -> list[str]:
+        """The variables in which the read has replaced `value` by the branch's input."""
+        placement = self.opened[value]
+        return placement.rebound if step.call is placement.call else []
 
     def _leads_on(self, step: Step, value: Node) -> bool:
         """Whether the step also takes the value along the trunk, so that it must get the streams themselves."""
@@ -189,20 +200,22 @@ class TrunkEditor:
         assert method is not None
         chain = self.context.statements(made_by)
         taps = {
-            step.offset
+            step.position
             for value in self.wide - {end}
             for user in value.users
-            if step_of(user) and (step := step_of(user).within(call)) and step.offset != made_by.offset
+            if step_of(user) and (step := step_of(user).within(call)) and step.position != made_by.position
         }
+        own = {step.position for p in self.placements if p.call is call for step in (*p.uses, p.skip_step)}
         later = [step for user in end.users if step_of(user) and (step := step_of(user).within(call))]
-        blocking = [step for step in later if step is not made_by and step.offset not in taps]
+        blocking = [step for step in later if step is not made_by and step.position not in taps | own]
         blocking += [call.last] if call.last else []
         following = [step for step in (*call.steps, call.last) if step and step.time > facts(end).index]
         for statement in chain:
             if any(statement in self.context.statements(step) for step in blocking):
                 continue
             after = next(step for step in following if statement not in self.context.statements(step))
-            roots = {key.split("[")[0].split(".")[0] for key, value in after.held.items() if value is end}
+            held = following[0].held if any(step.position in own for step in later) else after.held
+            roots = {key.split("[")[0].split(".")[0] for key, value in held.items() if value is end}
             if holding := sorted(roots & names(statement, ast.Store)):
                 for name in [name for name in holding if name in after.held] or holding:
                     edit = method.file.insert_after(statement, f"{name} = {self.streams(method)}({name})")

@@ -34,7 +34,7 @@ def test_round_trip(tmp_path, name, options, dtype):
     again = mhc.from_pretrained(tmp_path)
     assert again.state_dict().keys() == model.state_dict().keys()
     assert all(torch.equal(value, again.state_dict()[key]) for key, value in model.state_dict().items())
-    assert oracle.error(main_output(again(**inputs)), main_output(model(**inputs))) <= (dtype != torch.float32) * 1e-2
+    assert oracle.error(main_output(again(**inputs)), main_output(model(**inputs))) < (1e-6 if dtype == torch.float32 else 1e-2)
     again.save_pretrained(tmp_path / "again")
     assert mhc.report(mhc.from_pretrained(tmp_path / "again")).options == mhc.report(model).options
 

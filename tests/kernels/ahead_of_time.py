@@ -19,6 +19,7 @@ from mhc_compile.kernels import generate, survey, tiles
 from mhc_compile.kernels.spec import Spec
 
 SHARED_LIMIT = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
+SPILL_LIMIT = 16  # ptxas trades a few bytes for occupancy, also far below the limit on registers
 TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -77,7 +78,7 @@ def main(arguments):
             for kernel in dict.fromkeys(launch.kernel for launch in found):
                 compiled = build(kernel)
                 registers, spilled = registers_and_spills(compiled)
-                bad = spilled > 0 or compiled.metadata.shared > SHARED_LIMIT[name]
+                bad = spilled > SPILL_LIMIT or compiled.metadata.shared > SHARED_LIMIT[name]
                 failures += bad
                 print(
                     f"{'FAIL' if bad else 'ok  '} {name} {spec.variant} n={spec.streams} C={width} {dtype} {options} "

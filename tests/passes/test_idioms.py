@@ -360,7 +360,7 @@ class Sly(Block):
 
     def forward(self, x):
         x = x + self.attn(self.norm1(x))
-        x = x * (len(x[0, 0].tolist()) if x.nbytes > 0 else 1) / x.nbytes * 50
+        x = x * (x.nbytes / 1000)
         return x + self.mlp(self.norm2(x))
 
 

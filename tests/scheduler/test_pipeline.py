@@ -44,8 +44,8 @@ def plain(name, layers):
     return model
 
 
-def converted(name, layers=4, **options):
-    return randomise(mhc.transform(plain(name, layers).double().eval(), **options))
+def converted(name, depth=4, **options):
+    return randomise(mhc.transform(plain(name, depth).double().eval(), **options))
 
 
 def batch(name, size=8, length=6):
@@ -102,7 +102,7 @@ def other_models():
     for name in "toy_inline", "toy_inject", "toy_looped", "bert":
         check(converted(name), name, "1f1b")
     for options in {"variant": "single-pass"}, {"variant": "hc", "collapse": "learned"}, {"streams": 1}, {"layers": [1, 2]}:
-        check(converted("gpt2", 6 if "layers" in options else 4, **options), "gpt2", "1f1b" if "layers" in options else "zbv")
+        check(converted("gpt2", **options), "gpt2", "1f1b" if "layers" in options else "zbv")
     checkpointed = converted("llama").train()
     checkpointed.gradient_checkpointing_enable()
     check(checkpointed, "llama", "interleaved")

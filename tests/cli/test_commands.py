@@ -1,0 +1,61 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from examples import gpt
+
+SMALL = [gpt.__file__, "--build", "GPT(GPTConfig(n_layer=2, width=32))"]
+TEXT = "the quick brown fox jumps over the lazy dog, naïvely.\n" * 60
+
+
+def test_plan(run):
+    plan = json.loads(run("plan", gpt.__file__, "--ranks", 2, "--schedule", "zbv", "--json", "--plot", "plan.png")[1])
+    assert [stage["layers"] for stage in plan["stages"]] == [[0], [1], [2], [3]] and Path("plan.png").exists()
+    assert "predicted bubble" in run("plan", gpt.__file__)[1]
+    assert run("plan", gpt.__file__, "--ranks", 5) == (1, "error: 1f1b on 5 ranks makes 5 stages, and the model has only 4 layers.\n")
+
+
+def test_bench(run):
+    result = json.loads(run("bench", *SMALL, "--repeats", 1, "--json")[1])
+    assert result["mhc"]["activation_bytes"] > result["plain"]["activation_bytes"] > 0
+    assert result["mhc"]["parameters"] - result["plain"]["parameters"] == 4 * (24 * 128 + 27)
+    assert "added" in run("bench", *SMALL, "--repeats", 1)[1]
+
+
+def losses(run, *flags):
+    runs = json.loads(run("compare", *SMALL, "--length", 16, "--batch", 4, "--json", *flags)[1])["runs"]
+    return {(r["variant"], r["seed"]): [point["validation_loss"] for point in r["history"]] for r in runs}
+
+
+def test_compare_gives_every_variant_the_same_start_and_batches(run):
+    frozen = losses(run, "--steps", 1, "--lr", 0, "--variants", "hc,mhc,single-pass", "--seeds", 2)
+    for (_, seed), history in frozen.items():
+        assert history == pytest.approx(frozen["residual", seed], abs=1e-3)
+    assert len(frozen) == 8 and frozen["mhc", 0] != frozen["mhc", 1]
+    one_stream = losses(run, "--steps", 20, "--streams", 1, "--plot", "curves.png")
+    assert one_stream["mhc", 0] == pytest.approx(one_stream["residual", 0], abs=1e-3)
+    assert one_stream["mhc", 0][-1] < one_stream["mhc", 0][0] - 0.5 and Path("curves.png").exists()
+
+
+def test_compare_reads_text_as_windows_saves_it(run):
+    Path("clean.txt").write_bytes(TEXT.encode())
+    Path("windows.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert losses(run, "--steps", 1, "--data", "clean.txt") == losses(run, "--steps", 1, "--data", "windows.txt")
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        (TEXT.encode("utf-16"), [], "not UTF-8"),
+        (b"", [], "empty"),
+        (b"short", [], "5 tokens"),
+        (TEXT.encode(), ["--variants", "dense"], "--variants takes"),
+        (TEXT.encode(), ["--length", 200], "sequences of 200 tokens"),
+        (TEXT.encode(), ["--tokenizer", "distilbert/distilgpt2", "--length", 8], "vocabulary is 256"),
+    ],
+)
+def test_compare_names_what_is_wrong(run, content, flags, message):
+    Path("text.txt").write_bytes(content)
+    code, error = run("compare", *SMALL, "--data", "text.txt", *flags)
+    assert code == 1 and message in error
