@@ -46,15 +46,15 @@ def launches(
     return found
 
 
-def traffic(spec: Spec, *, fused: bool = True) -> dict[str, float]:
+def traffic(spec: Spec, *, fused: bool = True, dtype: torch.dtype = torch.bfloat16) -> dict[str, float]:
     """What one more site makes each kernel move, in units of one `[T, C]` tensor of the streams' dtype.
 
     Counts the operands that grow with both T and C. The tables and parameters add about 1% at C = 4096.
     """
     tokens, width, units = 8192, 4096, dict[str, float]()
-    unit = tokens * width * torch.bfloat16.itemsize
+    unit = tokens * width * dtype.itemsize
     for sites, sign in (3, 1), (2, -1):
-        for launch in launches(replace(spec, group=1), width, torch.bfloat16, tokens=tokens, fused=fused, sites=sites):
+        for launch in launches(replace(spec, group=1), width, dtype, tokens=tokens, fused=fused, sites=sites):
             moved = sum(size for size in launch.nbytes.values() if size >= unit)
             units[launch.kernel.name] = units.get(launch.kernel.name, 0) + sign * moved / unit
     return {name: value for name, value in units.items() if value}

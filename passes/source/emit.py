@@ -25,6 +25,7 @@ class Emitter:
         self.file, self.module_name, self.options = file, module_name, options
         taken = {getattr(node, "id", None) or getattr(node, "name", None) or getattr(node, "arg", None) for node in ast.walk(file.tree)}
         self.package = "mhc_compile" if "mhc" in taken else "mhc"
+        self.imports_torch = False
         self.settings = "MHC_OPTIONS_" if "MHC_OPTIONS" in taken else "MHC_OPTIONS"
 
     def class_tree(self, cls: type) -> ast.ClassDef | None:
@@ -78,6 +79,8 @@ class Emitter:
 
     def at_construction(self, model: nn.Module, name: str | None, inputs: str | None) -> str:
         """The file with a call to `transform` where the model is built. `name` is its variable or factory."""
+        imported = {a.asname or a.name.split(".")[0] for n in self.file.tree.body if isinstance(n, ast.Import) for a in n.names}
+        self.imports_torch = "torch" in names(ast.parse(inputs or "")) - imported
         start, end = f"{self.package}.transform(", f"{f', ({inputs})' if inputs else ''}, **{self.settings})"
         if self.class_tree(own_class(model)):
             try:
@@ -107,7 +110,7 @@ class Emitter:
         body = self.file.tree.body
         first_use = next((i for i, node in enumerate(body) if isinstance(node, ast.ClassDef | ast.FunctionDef)), len(body))
         imports = [node for node in body[:first_use] if isinstance(node, ast.Import | ast.ImportFrom)]
-        statement = "import mhc_compile" + (" as mhc" if self.package == "mhc" else "")
+        statement = "import mhc_compile" + (" as mhc" if self.package == "mhc" else "") + "\nimport torch" * self.imports_torch
         values = {"streams": self.options.streams} | self.options.changed()
         settings = f"{self.settings} = {values!r}".replace("'", '"')
         if not imports:

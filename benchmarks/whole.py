@@ -1,0 +1,97 @@
+"""Measures that are not one site's training time: a whole step, decoding, a cold start, converting and planning."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+
+import torch
+
+import mhc_compile as mhc
+from benchmarks.chains import Chain
+from benchmarks.timing import DEVICE, ON_GPU
+from mhc_compile import measure
+
+
+def llama(layers, width, **config):
+    import transformers
+
+    sizes = {"hidden_size": width, "intermediate_size": width * 43 // 16, "num_attention_heads": width // 128}
+    return transformers.LlamaModel(transformers.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes | config))
+
+
+def step():
+    """Eight Llama-7B-shaped layers on 8,192 tokens, compiled. Off a GPU, a small model of the same form."""
+    width, shape, dtype = (4096, (2, 4096), torch.bfloat16) if ON_GPU else (512, (4, 256), torch.float32)
+    settings = {"plain": None, "recompute off": {"recompute": False}, "recompute on": {}, "single-pass": {"variant": "single-pass"}}
+    ids, steps = torch.randint(256, shape, device=DEVICE), {}
+
+    def train(model):
+        model(ids)[0].float().square().mean().backward()
+        model.zero_grad()
+
+    for name, options in settings.items():
+        with DEVICE:
+            model = llama(8, width, vocab_size=256).to(dtype)
+        backend = "inductor" if options is None else mhc.backend(model, **options)
+        steps[name] = partial(train, torch.compile(model, backend=backend, dynamic=False))
+    times = measure.wall_seconds(steps, DEVICE, repeats=9)
+    return [
+        {"name": name, "seconds": t, "added": t / times["plain"] - 1, "peak_bytes": measure.peak_bytes(steps[name], DEVICE)}
+        for name, t in times.items()
+    ]
+
+
+@torch.no_grad()
+def decode():
+    """A site at C = 4096 under CUDA graphs."""
+    rows = []
+    for tokens in (1, 4, 16) if ON_GPU else ():
+        chain = torch.compile(Chain(4, 4096, torch.bfloat16, DEVICE, sites=32), backend="mhc", dynamic=False)
+        x, graph = torch.randn(tokens, 4 * 4096, device=DEVICE, dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+        chain(x)
+        with torch.cuda.graph(graph):
+            chain(x)
+        rows.append({"tokens": tokens, "site_seconds": measure.wall_seconds({"graph": graph.replay}, DEVICE, 50)["graph"] / 32})
+    return rows
+
+
+def _first_step(converted):
+    model = llama(4, 4096 if ON_GPU else 256, vocab_size=256).to(DEVICE, torch.bfloat16 if ON_GPU else None)
+    start = measure.clock(DEVICE)
+    compiled = torch.compile(model, backend=mhc.backend(model) if converted else "inductor")
+    compiled(torch.randint(256, (1, 512), device=DEVICE))[0].float().sum().backward()
+    print(measure.clock(DEVICE) - start)
+
+
+def cold_start():
+    """Converting and the first compiled step with empty caches, beyond what the plain model takes."""
+    times = []
+    for converted in False, True:
+        with tempfile.TemporaryDirectory() as cache:
+            environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
+            script = f"from benchmarks.whole import _first_step; _first_step({converted})"
+            times.append(float(subprocess.check_output([sys.executable, "-c", script], env=environment).split()[-1]))
+    return [{"plain_seconds": times[0], "added_seconds": times[1] - times[0]}]
+
+
+def front_end():
+    """Converting and planning on the meta device."""
+    import transformers
+
+    def timed(name, function):
+        start = time.perf_counter()
+        function()
+        return {"name": name, "seconds": time.perf_counter() - start}
+
+    with torch.device("meta"):
+        large = transformers.DeepseekV3ForCausalLM(transformers.DeepseekV3Config())
+        deep = {layers: llama(layers, 4096) for layers in (10, 100, 1000)}
+    batch = {"input_ids": torch.ones(32, 4096, dtype=torch.long)}
+    return [
+        timed("convert DeepSeek-V3 671B", partial(mhc.transform, large)),
+        timed("plan it for 16 ranks", partial(mhc.plan_pipeline, large, batch, 16, 32, "dualpipev")),
+        *(timed(f"convert a Llama of {layers} layers", partial(mhc.transform, model)) for layers, model in deep.items()),
+    ]
