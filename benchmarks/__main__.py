@@ -57,8 +57,12 @@ def plot(rows, path):
     shapes = list(dict.fromkeys((row["tokens"], row["width"]) for row in rows))
     figure = Figure((7, 0.6 + 1.7 * len(shapes)), dpi=110, layout="constrained")
     for axes, shape in zip(figure.subplots(len(shapes), squeeze=False).flat, shapes, strict=True):
-        times = {r["name"]: 1e6 * (r["train_kernel"] or r["train_wall"]) for r in rows if (r["tokens"], r["width"]) == shape}
-        bars = axes.barh(list(times), list(times.values()), color=["C0" if name in chains.OURS else "0.7" for name in times])
+        times = {
+            r["name"]: 1e6 * (r["train_kernel"] or r["train_wall"]) for r in rows if (r["tokens"], r["width"]) == shape
+        }
+        bars = axes.barh(
+            list(times), list(times.values()), color=["C0" if name in chains.OURS else "0.7" for name in times]
+        )
         axes.bar_label(bars, fmt="%.0f", padding=2)
         axes.set(title="T = {}, C = {}".format(*shape), xmargin=0.15)
         axes.invert_yaxis()
@@ -70,7 +74,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(PARTS)}")
     parser.add_argument("--tile-kernels", action="store_true", help="add TileKernels, which compiles for minutes")
-    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), help="folder for the JSON and the plot")
+    parser.add_argument(
+        "--output", type=Path, default=Path("build/benchmarks"), help="folder for the JSON and the plot"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - PARTS.keys():
         parser.error(f"no part {unknown.pop()}")

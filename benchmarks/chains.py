@@ -22,7 +22,9 @@ class Chain(nn.Module):
         self.n, self.width = streams, width
         make_norm = nn.RMSNorm if norm == "rms" else nn.LayerNorm
         self.norms = nn.ModuleList(make_norm(width, eps=1e-6, device=device, dtype=dtype) for _ in range(sites))
-        self.sites = nn.ModuleList(mhc.Connection(width, streams=streams, device=device, **options) for _ in range(sites))
+        self.sites = nn.ModuleList(
+            mhc.Connection(width, streams=streams, device=device, **options) for _ in range(sites)
+        )
         for site in self.sites:
             nn.init.normal_(site.phi, std=site.phi.shape[1] ** -0.5)
             nn.init.normal_(site.bias, std=0.5)
@@ -83,7 +85,9 @@ def _load_transformer_engine():
     modules = {"transformer_engine.pytorch.cpp_extensions.gemm": gemm}
     for part in "common", "pytorch":
         name = f"transformer_engine.{part}.triton.mhc"
-        spec = importlib.util.spec_from_file_location(name, Path(found.submodule_search_locations[0], part, "triton", "mhc.py"))
+        spec = importlib.util.spec_from_file_location(
+            name, Path(found.submodule_search_locations[0], part, "triton", "mhc.py")
+        )
         modules[name] = importlib.util.module_from_spec(spec)
         sys.modules.update(modules)
         spec.loader.exec_module(modules[name])
@@ -113,7 +117,9 @@ def liger(chain):
 
     def site(x, phi, bias, alpha, norm):
         read, write, mix = ops.LigerMHCCoeffsFunction.apply(x, phi, bias, *alpha, True, 20, 1e-6, 0.0, 1e-6, 2.0)
-        return ops.LigerMHCPostResFunction.apply(x, norm(ops.LigerMHCPreFunction.apply(x, read).to(x.dtype)), write, mix).to(x.dtype)
+        return ops.LigerMHCPostResFunction.apply(
+            x, norm(ops.LigerMHCPreFunction.apply(x, read).to(x.dtype)), write, mix
+        ).to(x.dtype)
 
     chain.site = site
     for each in chain.sites:
@@ -138,7 +144,10 @@ def hyper_connections(chain):
     """It has parameters of its own, so its result cannot be checked against ours."""
     from hyper_connections.manifold_constrained_hyper_connections import ManifoldConstrainedHyperConnections
 
-    sites = [ManifoldConstrainedHyperConnections(chain.n, dim=chain.width, branch=norm, layer_index=i) for i, norm in enumerate(chain.norms)]
+    sites = [
+        ManifoldConstrainedHyperConnections(chain.n, dim=chain.width, branch=norm, layer_index=i)
+        for i, norm in enumerate(chain.norms)
+    ]
     return nn.Sequential(*sites).to(chain.norms[0].weight), lambda x: x.transpose(0, 1).contiguous(), None
 
 

@@ -28,7 +28,11 @@ def neighbours(kernel, tile):
 
 def workload(arguments):
     """Three fused sites with a replay, which launch every kernel."""
-    spec, dtype, width = Spec(arguments.streams, kernels="triton", group=3), getattr(torch, arguments.dtype), arguments.width
+    spec, dtype, width = (
+        Spec(arguments.streams, kernels="triton", group=3),
+        getattr(torch, arguments.dtype),
+        arguments.width,
+    )
     x = torch.randn(arguments.tokens, spec.row(width), device=DEVICE, dtype=dtype, requires_grad=True)
     phi = torch.randn(spec.logits, x.shape[1], device=DEVICE) * x.shape[1] ** -0.5
     rest = phi, phi[:, 0].clone(), phi.new_ones(3), spec.encode(), "rms", 1e-6, torch.ones_like(x[0, :width])
@@ -60,7 +64,9 @@ def main():
                 except Exception as failure:
                     print(f"{kernel} {tile}: {type(failure).__name__}")
                     continue
-                seconds = timing.kernel_seconds(step)[kernel] if ON_GPU else measure.wall_seconds({0: step}, DEVICE, 1, 0)[0]
+                seconds = (
+                    timing.kernel_seconds(step)[kernel] if ON_GPU else measure.wall_seconds({0: step}, DEVICE, 1, 0)[0]
+                )
             print(f"{kernel} {tile}: {1e6 * seconds:.0f} us for three sites, off by {error:.1e}", flush=True)
 
 

@@ -19,13 +19,20 @@ def llama(layers, width, **config):
     import transformers
 
     sizes = {"hidden_size": width, "intermediate_size": width * 43 // 16, "num_attention_heads": width // 128}
-    return transformers.LlamaModel(transformers.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes | config))
+    return transformers.LlamaModel(
+        transformers.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes | config)
+    )
 
 
 def step():
     """Eight Llama-7B-shaped layers on 8,192 tokens, compiled. Off a GPU, a small model of the same form."""
     width, shape, dtype = (4096, (2, 4096), torch.bfloat16) if ON_GPU else (512, (4, 256), torch.float32)
-    settings = {"plain": None, "recompute off": {"recompute": False}, "recompute on": {}, "single-pass": {"variant": "single-pass"}}
+    settings = {
+        "plain": None,
+        "recompute off": {"recompute": False},
+        "recompute on": {},
+        "single-pass": {"variant": "single-pass"},
+    }
     ids, steps = torch.randint(256, shape, device=DEVICE), {}
 
     def train(model):
@@ -39,7 +46,12 @@ def step():
         steps[name] = partial(train, torch.compile(model, backend=backend, dynamic=False))
     times = measure.wall_seconds(steps, DEVICE, repeats=9)
     return [
-        {"name": name, "seconds": t, "added": t / times["plain"] - 1, "peak_bytes": measure.peak_bytes(steps[name], DEVICE)}
+        {
+            "name": name,
+            "seconds": t,
+            "added": t / times["plain"] - 1,
+            "peak_bytes": measure.peak_bytes(steps[name], DEVICE),
+        }
         for name, t in times.items()
     ]
 
@@ -54,7 +66,9 @@ def decode():
         chain(x)
         with torch.cuda.graph(graph):
             chain(x)
-        rows.append({"tokens": tokens, "site_seconds": measure.wall_seconds({"graph": graph.replay}, DEVICE, 50)["graph"] / 32})
+        rows.append(
+            {"tokens": tokens, "site_seconds": measure.wall_seconds({"graph": graph.replay}, DEVICE, 50)["graph"] / 32}
+        )
     return rows
 
 
@@ -93,5 +107,8 @@ def front_end():
     return [
         timed("convert DeepSeek-V3 671B", partial(mhc.transform, large)),
         timed("plan it for 16 ranks", partial(mhc.plan_pipeline, large, batch, 16, 32, "dualpipev")),
-        *(timed(f"convert a Llama of {layers} layers", partial(mhc.transform, model)) for layers, model in deep.items()),
+        *(
+            timed(f"convert a Llama of {layers} layers", partial(mhc.transform, model))
+            for layers, model in deep.items()
+        ),
     ]

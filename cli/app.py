@@ -7,16 +7,17 @@ import typer
 from mhc_compile import UnsupportedModel
 from mhc_compile.cli.bench import bench
 from mhc_compile.cli.compare import compare
-from mhc_compile.cli.plan import plan
 from mhc_compile.cli.convert import convert, inspect
 from mhc_compile.cli.loading import UserError
+from mhc_compile.cli.plan import plan
 
 COMMANDS = (convert, inspect, bench, plan, compare)
 
 app = typer.Typer(
     help="Gives a residual Transformer Manifold-Constrained Hyper-Connections.\n\n"
     "`mhc-compile model.py` is short for `mhc-compile convert model.py`; see `mhc-compile convert --help` for "
-    "its flags, such as -o, --build, --diff and --emit-kernels. A Python file is executed, so use only code that you trust.",
+    "its flags, such as -o, --build, --diff and --emit-kernels. "
+    "A Python file is executed, so use only code that you trust.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

@@ -35,7 +35,9 @@ def _tokens(data: Path | None, tokenizer: str | None) -> Tensor:
     try:
         text = data.read_text(encoding="utf-8-sig") if data else "\n".join(topics.values())
     except UnicodeDecodeError as error:
-        raise UserError(f"{data} is not UTF-8 text ({error.reason} at byte {error.start}). Save it as UTF-8.") from error
+        raise UserError(
+            f"{data} is not UTF-8 text ({error.reason} at byte {error.start}). Save it as UTF-8."
+        ) from error
     if not text:
         raise UserError(f"{data} is empty.")
     if tokenizer is None:
@@ -51,7 +53,9 @@ def _check(model: nn.Module, tokens: Tensor) -> None:
         raise UserError("This model is already converted. Give compare the plain one.")
     size = next((module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)), 0)
     if int(tokens.max()) >= size:
-        raise UserError(f"The text has token {int(tokens.max())}, and the model's vocabulary is {size}. Name its --tokenizer.")
+        raise UserError(
+            f"The text has token {int(tokens.max())}, and the model's vocabulary is {size}. Name its --tokenizer."
+        )
 
 
 def _table(runs: list[dict[str, Any]]) -> str:
@@ -61,17 +65,31 @@ def _table(runs: list[dict[str, Any]]) -> str:
         points = [point for run in runs if run["variant"] == variant for point in run["history"]]
         losses = [end["validation_loss"] for end in ends]
         largest = (f"{max(point[key] for point in points):.2f}" for key in ("gradient_norm", "composite_gain"))
-        rows.append((variant, f"{mean(losses):.3f}", ", ".join(f"{x:.3f}" for x in losses), f"{mean(end['seconds'] for end in ends):.1f}", *largest))
-    return format_table(["variant", "validation loss", "by seed", "seconds", "largest gradient norm", "largest composite gain"], rows)
+        rows.append(
+            (
+                variant,
+                f"{mean(losses):.3f}",
+                ", ".join(f"{x:.3f}" for x in losses),
+                f"{mean(end['seconds'] for end in ends):.1f}",
+                *largest,
+            )
+        )
+    return format_table(
+        ["variant", "validation loss", "by seed", "seconds", "largest gradient norm", "largest composite gain"], rows
+    )
 
 
 @flags.with_options("variant")
 def compare(
     model: flags.Model,
     options: dict[str, Any],
-    data: Annotated[Path | None, typer.Option(help="UTF-8 text. By default, the reference manual that comes with Python.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(help="UTF-8 text. By default, the reference manual that comes with Python.")
+    ] = None,
     tokenizer: Annotated[str | None, typer.Option(help="A Hugging Face tokenizer. By default, bytes.")] = None,
-    variants: Annotated[str, typer.Option(help=f"Some of {','.join(VARIANTS)}. The residual always runs.")] = "residual,mhc",
+    variants: Annotated[
+        str, typer.Option(help=f"Some of {','.join(VARIANTS)}. The residual always runs.")
+    ] = "residual,mhc",
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each variant.")] = 1,
     steps: Annotated[int, typer.Option(min=1)] = 200,
     batch: flags.Batch = 16,
@@ -101,7 +119,13 @@ def compare(
             for name in chosen:
                 advance = partial(progress.advance, progress.add_task(f"{name}, seed {seed}", total=steps))
                 with running(Path(model).resolve(), f"training on sequences of {length} tokens"):
-                    runs.append({"variant": name, "seed": seed, "history": trial.run(models.pop(name).to(trial.device), seed, advance)})
+                    runs.append(
+                        {
+                            "variant": name,
+                            "seed": seed,
+                            "history": trial.run(models.pop(name).to(trial.device), seed, advance),
+                        }
+                    )
     typer.echo(json.dumps({"device": str(trial.device), "runs": runs}, indent=2) if as_json else _table(runs))
     if plot:
         with staged(plot) as draft:

@@ -5,7 +5,6 @@ import json
 import sys
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
-
 from typing import Annotated, Any
 
 import typer
@@ -26,11 +25,15 @@ def _write_checkpoint(source: Pretrained, model: Any, folder: Path) -> None:
         model.save_pretrained(draft)
         with suppress(OSError, ValueError, TypeError):  # not every model has a tokenizer or a processor
             processor = transformers.AutoProcessor.from_pretrained(source.name)
-            if len(getattr(processor, "get_vocab", lambda: range(99))()) > 8:  # an empty one is made up for a bare config
+            if (
+                len(getattr(processor, "get_vocab", lambda: range(99))()) > 8
+            ):  # an empty one is made up for a bare config
                 processor.save_pretrained(draft)
 
 
-def _convert_source(source: Source, output: Path, expression: str | None, diff: bool, options: dict[str, Any]) -> nn.Module:
+def _convert_source(
+    source: Source, output: Path, expression: str | None, diff: bool, options: dict[str, Any]
+) -> nn.Module:
     check_replaceable(output)
     model, inputs = source.model(), expression and source.evaluate(expression)
     with redirect_stdout(sys.stderr):
@@ -48,11 +51,16 @@ def _convert_source(source: Source, output: Path, expression: str | None, diff: 
 def convert(
     model: flags.Model,
     options: dict[str, Any],
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Where to write. By default NAME_mhc.py, or the folder NAME_mhc.")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Where to write. By default NAME_mhc.py, or the folder NAME_mhc."),
+    ] = None,
     build: flags.Build = None,
     example_inputs: flags.ExampleInputs = None,
     diff: Annotated[bool, typer.Option("--diff", help="Show the edit.")] = False,
-    emit_kernels: Annotated[Path | None, typer.Option(help="Write the Triton source for this model to a folder.")] = None,
+    emit_kernels: Annotated[
+        Path | None, typer.Option(help="Write the Triton source for this model to a folder.")
+    ] = None,
 ) -> None:
     """Write the model with mHC, and print its sites. The file is executed, so convert only code that you trust."""
     if emit_kernels and emit_kernels.is_file():

@@ -36,10 +36,21 @@ def factories(tree: ast.Module, namespace: dict[str, Any], parts: set[str]) -> l
             inside = list(ast.walk(node))
             classes = {name for name in _mentions(node) if _is_module_class(namespace.get(name))}
             attributes = {item.attr for item in inside if isinstance(item, ast.Attribute)}
-            builds = classes or attributes & {"Sequential", "from_pretrained", "from_config", "Transformer", "TransformerEncoder"}
+            builds = classes or attributes & {
+                "Sequential",
+                "from_pretrained",
+                "from_config",
+                "Transformer",
+                "TransformerEncoder",
+            }
             returns = [item.value for item in inside if isinstance(item, ast.Return)]
             returns_one = returns and all(isinstance(value, ast.Call | ast.Name) for value in returns)
-            if builds and returns_one and not attributes & {"backward", "step", "fit"} and not _required(namespace[node.name]):
+            if (
+                builds
+                and returns_one
+                and not attributes & {"backward", "step", "fit"}
+                and not _required(namespace[node.name])
+            ):
                 found.append(f"{node.name}()")
     return found
 
@@ -64,7 +75,11 @@ def construction(name: str, namespace: dict[str, Any]) -> str:
     """An expression that builds the class, with `...` for each argument that has no default."""
     required = _required(namespace[name])
     if len(required) == 1 and (config := _config_for(required[0], namespace[name], namespace)):
-        return f"{name}({required[0].name}={config}())" if required[0].kind is required[0].KEYWORD_ONLY else f"{name}({config}())"
+        return (
+            f"{name}({required[0].name}={config}())"
+            if required[0].kind is required[0].KEYWORD_ONLY
+            else f"{name}({config}())"
+        )
     return f"{name}({', '.join(f'{parameter.name}=...' for parameter in required)})"
 
 

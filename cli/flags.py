@@ -14,7 +14,9 @@ Model = Annotated[str, typer.Argument(help="A Python file, which is executed, or
 Build = Annotated[str | None, typer.Option(help='How to construct the model, such as "GPT(GPTConfig(n_layer=2))".')]
 ExampleInputs = Annotated[
     str | None,
-    typer.Option("--example-inputs", help='Inputs to call it with, such as "(torch.randn(2, 8, 64),)". Token models need none.'),
+    typer.Option(
+        "--example-inputs", help='Inputs to call it with, such as "(torch.randn(2, 8, 64),)". Token models need none.'
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Device = Annotated[str | None, typer.Option(help="By default a GPU if there is one, else the CPU.")]
@@ -55,7 +57,9 @@ def with_options(*without: str) -> Callable[[Callable[..., None]], Callable[...,
         def run(**arguments: Any) -> None:
             options = {name: arguments.pop(name) for name in flags}
             recompute = options["recompute"].lower()
-            options["recompute"] = int(recompute) if recompute.isdecimal() else {"false": False, "off": False}.get(recompute, recompute)
+            options["recompute"] = (
+                int(recompute) if recompute.isdecimal() else {"false": False, "off": False}.get(recompute, recompute)
+            )
             if options.get("layers") is not None:
                 options["layers"] = _parse_layers(options["layers"])
             command(**arguments, options=Options(**options).changed())
@@ -63,7 +67,11 @@ def with_options(*without: str) -> Callable[[Callable[..., None]], Callable[...,
         parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
         for name, (kind, text) in flags.items():
             annotation = Annotated[kind, typer.Option(help=text, rich_help_panel="Connection")]  # type: ignore[valid-type]
-            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Options, name), annotation=annotation))
+            parameters.append(
+                inspect.Parameter(
+                    name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Options, name), annotation=annotation
+                )
+            )
         vars(run)["__signature__"] = inspect.Signature(parameters)
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run

@@ -6,7 +6,7 @@ import sys
 import tokenize
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -106,15 +106,23 @@ class Source:
         for expressions in kinds:
             if len(expressions) > 1:  # leave out helpers, which have no list of blocks
                 previews = {e: self._preview(e) for e in expressions if "=..." not in e}
-                helpers = {e for e, m in previews.items() if m and not any(isinstance(p, nn.ModuleList | nn.Sequential) for p in m.modules())}
-                expressions = [e for e in expressions if e not in helpers and ("=..." not in e or len(helpers) == len(previews))]
+                helpers = {
+                    e
+                    for e, m in previews.items()
+                    if m and not any(isinstance(p, nn.ModuleList | nn.Sequential) for p in m.modules())
+                }
+                expressions = [
+                    e for e in expressions if e not in helpers and ("=..." not in e or len(helpers) == len(previews))
+                ]
             if len(expressions) == 1 and "=..." not in expressions[0]:
                 return expressions[0]
             if expressions:
                 break
         options = "".join(f'\n  --build "{expression}"' for expressions in kinds for expression in expressions)
         if not options:
-            raise UserError(f'{self.path.name} defines no torch.nn.Module. If it imports one, add --build "Model(...)".')
+            raise UserError(
+                f'{self.path.name} defines no torch.nn.Module. If it imports one, add --build "Model(...)".'
+            )
         raise UserError(f"Cannot tell how to build the model in {self.path.name}. Add one of:{options}")
 
     def model(self, weights: bool | None = None, namespace: dict[str, Any] | None = None) -> nn.Module:
@@ -122,7 +130,7 @@ class Source:
         if namespace is None and not weights and (preview := self._preview(self.build)):
             size = sum(parameter.numel() for parameter in preview.parameters())
             self.on_meta = weights is False or size > MOST_PARAMETERS_TO_ALLOCATE
-        with torch.device("meta") if self.on_meta and not weights else suppress():
+        with torch.device("meta") if self.on_meta and not weights else nullcontext():
             model = self.evaluate(self.build, namespace)
         if not isinstance(model, nn.Module):
             raise UserError(f"`{self.build}` gives a {type(model).__name__}, not a torch.nn.Module.")
@@ -152,7 +160,9 @@ class Pretrained:
         try:
             import transformers
         except ImportError as error:
-            raise UserError(f"{self.name} is not a Python file, and a Hugging Face model needs transformers.") from error
+            raise UserError(
+                f"{self.name} is not a Python file, and a Hugging Face model needs transformers."
+            ) from error
         with running(Path(self.name), "loading it as a Hugging Face model"):
             config = transformers.AutoConfig.from_pretrained(self.name)
             if hasattr(config, "mhc"):

@@ -22,7 +22,9 @@ def plan(
     microbatches: Annotated[int | None, typer.Option(help="By default, twice the ranks.")] = None,
     schedule: Annotated[str, typer.Option(help="1f1b, interleaved, zbv or dualpipev.")] = "1f1b",
     memory_cap: Annotated[float | None, typer.Option(help="GB that a rank may use.")] = None,
-    batch: Annotated[int | None, typer.Option(min=1, help="Sequences in a step. By default, one for each microbatch.")] = None,
+    batch: Annotated[
+        int | None, typer.Option(min=1, help="Sequences in a step. By default, one for each microbatch.")
+    ] = None,
     length: flags.Length = 16,
     build: flags.Build = None,
     example_inputs: flags.ExampleInputs = None,

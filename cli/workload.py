@@ -22,7 +22,9 @@ def batch_for(source: Source | Pretrained, model: nn.Module, expression: str | N
     """The user's example inputs, or random tokens of the given size."""
     device = next(model.parameters()).device
     if expression:
-        return without_cache(model, tree_map_only(Tensor, lambda x: x.to(device), Inputs.of(source.evaluate(expression))))
+        return without_cache(
+            model, tree_map_only(Tensor, lambda x: x.to(device), Inputs.of(source.evaluate(expression)))
+        )
 
     def resized(x: Tensor) -> Any:
         if x.is_floating_point():

@@ -50,7 +50,7 @@ def _holder(x: Tensor) -> Any:
     return x.untyped_storage() if type(x) is Tensor and not torch._is_functional_tensor(x) else x
 
 
-def _stamp(x: Tensor) -> tuple[int, ...] | None:
+def _stamp(x: Tensor) -> tuple[Any, ...] | None:
     if type(x) is not Tensor:
         return (x._version,)
     return (x._version, x.storage_offset(), x.numel(), x.shape[-1]) if x.is_contiguous() else None
@@ -75,6 +75,6 @@ def forget(x: Tensor) -> None:
 def recall(x: Tensor) -> History:
     """How to get `x` back: its history if it has a valid one, else `x` itself as the start of a group."""
     stamp, history = getattr(_holder(x), "mhc_history", (None, None))
-    if stamp is not None and stamp == _stamp(x) and not _checkpointing():
+    if history is not None and stamp is not None and stamp == _stamp(x) and not _checkpointing():
         return history
     return History(x.detach().flatten(0, -2) if x.ndim > 1 else x.detach().unsqueeze(0))

@@ -175,4 +175,6 @@ def phi_backward(problem: Problem) -> Tile:
 
 def lanes(problem: Problem, tile: Tile, tokens: int) -> int:
     """Programs that share a column tile and divide the tokens, so that all of them run at once."""
-    return max(1, min(problem.target.processors // ceil_div(problem.width, tile.columns), ceil_div(tokens, tile.tokens)))
+    return max(
+        1, min(problem.target.processors // ceil_div(problem.width, tile.columns), ceil_div(tokens, tile.tokens))
+    )

@@ -107,7 +107,9 @@ def _gate_inputs(spec: Spec, z: Tensor, bias: Tensor, alpha: Tensor | None) -> l
     return list(zip(maths.GROUPS, _groups(spec, projections), alpha, _groups(spec, bias.unsqueeze(1)), strict=True))
 
 
-def coefficients(spec: Spec, x: Tensor, sums: Tensor | None, bias: Tensor, alpha: Tensor | None) -> tuple[Tensor, Tensor]:
+def coefficients(
+    spec: Spec, x: Tensor, sums: Tensor | None, bias: Tensor, alpha: Tensor | None
+) -> tuple[Tensor, Tensor]:
     n = spec.streams
     z = bias.new_empty(len(x), 0)
     if sums is not None:

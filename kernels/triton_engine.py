@@ -80,7 +80,9 @@ def project(
     return x if out is None else out, sums, u
 
 
-def coefficients(spec: Spec, x: Tensor, sums: Tensor | None, bias: Tensor, alpha: Tensor | None) -> tuple[Tensor, Tensor]:
+def coefficients(
+    spec: Spec, x: Tensor, sums: Tensor | None, bias: Tensor, alpha: Tensor | None
+) -> tuple[Tensor, Tensor]:
     problem, tokens = _problem(spec, x), x.shape[0]
     tile = tiles.gates(problem)
     h, z = _floats(x, spec.logits, tokens), _floats(x, tokens, 0 if sums is None else sums.shape[2])
@@ -223,10 +225,33 @@ def backward(spec: Spec, saved: Saved, du: Tensor, dh: Tensor | None, g: Tensor 
         "D_WIDE": d_wide if with_phi or norm else None,
     }
     grid = (ceil_div(width, tile.columns), lanes)
-    settings = {"rows": _table_rows(spec.streams), "norm": norm.kind if norm else "", "norm_bias": bool(norm and norm.bias is not None)}
-    launch("streams_backward", problem, tile, grid, operands, {"T": tokens}, with_phi=with_phi, holds_phi=tiles.holds_phi(problem, dz_itemsize), wide_size=wide_size, **settings)
+    settings = {
+        "rows": _table_rows(spec.streams),
+        "norm": norm.kind if norm else "",
+        "norm_bias": bool(norm and norm.bias is not None),
+    }
+    launch(
+        "streams_backward",
+        problem,
+        tile,
+        grid,
+        operands,
+        {"T": tokens},
+        with_phi=with_phi,
+        holds_phi=tiles.holds_phi(problem, dz_itemsize),
+        wide_size=wide_size,
+        **settings,
+    )
     if dz is not None and not with_phi:
         tile = tiles.phi_backward(problem)
         grid = (ceil_div(spec.streams * width, tile.columns), lanes)
-        launch("phi_backward", problem, tile, grid, {"X": x, "DZ": dz, "D_WIDE": d_wide}, {"T": tokens}, wide_size=wide_size)
+        launch(
+            "phi_backward",
+            problem,
+            tile,
+            grid,
+            {"X": x, "DZ": dz, "D_WIDE": d_wide},
+            {"T": tokens},
+            wide_size=wide_size,
+        )
     return Gradients(dx, dy, d_wide.sum(0), d_gates, d_reads)

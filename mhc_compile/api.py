@@ -61,7 +61,9 @@ def backend(model: nn.Module, example_inputs: Any = None, **options: Any) -> Cal
 
 def emit_kernels(model: nn.Module, folder: str | Path, dtype: torch.dtype = torch.bfloat16) -> list[Path]:
     """Writes the Triton source that a converted model runs on Hopper, eagerly and fused with an RMSNorm."""
-    kinds = dict.fromkeys((m.spec, m.width) for m in model.modules() if isinstance(m, Connection) and m.spec.streams > 1)
+    kinds = dict.fromkeys(
+        (m.spec, m.width) for m in model.modules() if isinstance(m, Connection) and m.spec.streams > 1
+    )
     launches = [
         launch
         for spec, width in kinds

@@ -17,8 +17,13 @@ def _layers(module: nn.Module) -> list[list[Connection]]:
     """The connections of each block, in the order in which they are taken to run."""
     children = list(module.children())
     inline = zip_longest(*(child for child in children if isinstance(child, Connections)))
-    own = [[child for child in children if isinstance(child, Connection)], *([c for c in row if c] for row in inline)]
-    blocks = [child for child in children if not isinstance(child, Routing | Connections) and STREAMS not in child._modules]
+    own: list[Any] = [
+        [child for child in children if isinstance(child, Connection)],
+        *([c for c in row if c] for row in inline),
+    ]
+    blocks = [
+        child for child in children if not isinstance(child, Routing | Connections) and STREAMS not in child._modules
+    ]
     return [layer for layer in own if layer] + [layer for block in blocks for layer in _layers(block)]
 
 
@@ -44,11 +49,19 @@ def start_stack(module: nn.Module, *, trunk_ops: bool = False) -> None:
         for connection in layer:
             connection.index = len(sites)
             connection.to(like.device, like.dtype).reset_parameters()
-            sites.append(SiteRecord(paths[connection], 0, number, _block(paths[connection]), None, None, bool(sites) and not trunk_ops))
+            sites.append(
+                SiteRecord(
+                    paths[connection], 0, number, _block(paths[connection]), None, None, bool(sites) and not trunk_ops
+                )
+            )
     first = layers[0][0]
     streams = Streams(first.width, device=like.device, dtype=like.dtype, **first.options.changed())
     for child in paths:
-        if child is not module and not type(child).__module__.startswith(("torch.", "mhc_compile.")) and STREAMS not in child._modules:
+        if (
+            child is not module
+            and not type(child).__module__.startswith(("torch.", "mhc_compile."))
+            and STREAMS not in child._modules
+        ):
             vars(child).setdefault(STREAMS, streams)  # a reference, not a child: the state dict lists it once
     streams.add_to(module, STREAMS)
     vars(module)[ATTRIBUTE] = Record(first.options, sites)

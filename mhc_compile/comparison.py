@@ -31,7 +31,9 @@ class Trial:
     def __post_init__(self) -> None:
         self.training, self.held_out = self.tokens.tensor_split([len(self.tokens) * 9 // 10])
         if len(self.held_out) <= self.length + 1:
-            raise ValueError(f"The text has {len(self.tokens)} tokens; a length of {self.length} needs {10 * (self.length + 2)}.")
+            raise ValueError(
+                f"The text has {len(self.tokens)} tokens; a length of {self.length} needs {10 * (self.length + 2)}."
+            )
 
     def loss(self, model: nn.Module, tokens: Tensor, generator: torch.Generator) -> Tensor:
         starts = torch.randint(len(tokens) - self.length, (self.batch, 1), generator=generator)
@@ -39,7 +41,9 @@ class Trial:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
             logits = main_output(model(window[:, :-1].contiguous()))
         if logits.shape[:-1] != (self.batch, self.length):
-            raise ValueError(f"The model must return logits for every position, not a tensor of shape {list(logits.shape)}.")
+            raise ValueError(
+                f"The model must return logits for every position, not a tensor of shape {list(logits.shape)}."
+            )
         return nn.functional.cross_entropy(logits.flatten(0, 1).float(), window[:, 1:].flatten())
 
     @torch.no_grad()
@@ -50,7 +54,10 @@ class Trial:
         if records(model):
             with monitor(model) as watching:
                 self.loss(model, self.held_out, generator)
-            gain = max((site[f"composite_{way}_gain"] for site in watching.sites for way in ("forward", "backward")), default=1.0)
+            gain = max(
+                (site[f"composite_{way}_gain"] for site in watching.sites for way in ("forward", "backward")),
+                default=1.0,
+            )
         model.train()
         return {"validation_loss": sum(losses) / len(losses), "composite_gain": gain}
 
@@ -71,6 +78,8 @@ class Trial:
             seconds += clock(self.device) - start
             advance()
             if step % math.ceil(self.steps / _EVALUATIONS) == 0 or step == self.steps:
-                history.append({"step": step, "seconds": seconds, "gradient_norm": sum(norms) / len(norms)} | self.evaluate(model))
+                history.append(
+                    {"step": step, "seconds": seconds, "gradient_norm": sum(norms) / len(norms)} | self.evaluate(model)
+                )
                 norms.clear()
         return history

@@ -47,7 +47,11 @@ class Connection(Routing):
         """Set by `monitor` while it is on."""
         self.configure()
         n, logits = self.spec.streams, self.spec.logits
-        shapes = {"phi": (logits, n * width) if self.spec.constrained else (n + 2, width), "bias": logits, "alpha": 3}
+        shapes: dict[str, Any] = {
+            "phi": (logits, n * width) if self.spec.constrained else (n + 2, width),
+            "bias": logits,
+            "alpha": 3,
+        }
         for name, shape in shapes.items():
             values = torch.empty(shape, device=device, dtype=routing_dtype(dtype or torch.get_default_dtype()))
             needed = n > 1 and (self.spec.dynamic or name == "bias")

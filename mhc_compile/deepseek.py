@@ -34,12 +34,17 @@ def _transposed(module: Connection | Streams, name: str, values: Tensor) -> Tens
 
 def to_deepseek(module: Connection | Streams, eps: float = EPS) -> dict[str, Tensor]:
     """`eps` is the other side's `hc_eps`, which must be the module's."""
-    return {theirs: _transposed(module, ours, getattr(module, ours).detach()) for ours, theirs in _names(module, eps).items()}
+    return {
+        theirs: _transposed(module, ours, getattr(module, ours).detach())
+        for ours, theirs in _names(module, eps).items()
+    }
 
 
 def load_deepseek(module: Connection | Streams, weights: Mapping[str, Tensor], eps: float = EPS) -> None:
     names = _names(module, eps)
     for ours, theirs in names.items():
         if weights[theirs].shape != getattr(module, ours).shape:
-            raise CheckpointMismatch(f"{theirs} is {list(weights[theirs].shape)}, not {list(getattr(module, ours).shape)}.")
+            raise CheckpointMismatch(
+                f"{theirs} is {list(weights[theirs].shape)}, not {list(getattr(module, ours).shape)}."
+            )
     module.load_state_dict({ours: _transposed(module, ours, weights[theirs]) for ours, theirs in names.items()})

@@ -51,7 +51,10 @@ def convert_file(file: ModelFile, model: nn.Module, example_inputs: Any = None, 
         text = emitter.at_construction(model, file.model_name, file.inputs_expression)
         if not _same(model, file, text, inputs):
             raise UnsupportedModel(
-                "The converted file does not build the same model.", "Call mhc_compile.transform in your code.", file.path, 1
+                "The converted file does not build the same model.",
+                "Call mhc_compile.transform in your code.",
+                file.path,
+                1,
             ) from reason
         return Converted(text, str(reason))
 

@@ -15,7 +15,9 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def wall_seconds(steps: Mapping[str, Callable[[], Any]], device: torch.device, repeats: int, warm_up: int = 3) -> dict[str, float]:
+def wall_seconds(
+    steps: Mapping[str, Callable[[], Any]], device: torch.device, repeats: int, warm_up: int = 3
+) -> dict[str, float]:
     """The median time of each step. They take turns, so that a drifting machine treats them alike."""
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(warm_up + repeats):

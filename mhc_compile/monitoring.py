@@ -66,7 +66,9 @@ class Monitor:
         rows = self._rows.setdefault(site.stack, [])
         if starts_stack or len(rows) == sum(other.stack == site.stack for other in self._sites):
             rows.clear()
-        product = self._products[site.stack] = mix @ before if rows and before is not None and len(before) == len(mix) else mix
+        product = self._products[site.stack] = (
+            mix @ before if rows and before is not None and len(before) == len(mix) else mix
+        )
         row = dict(zip(("forward_gain", "backward_gain"), _gains(mix), strict=True))
         row |= zip(("composite_forward_gain", "composite_backward_gain"), _gains(product), strict=True)
         row["sinkhorn_error"] = torch.maximum((mix.sum(-1) - 1).abs().max(), (mix.sum(-2) - 1).abs().max())
@@ -78,7 +80,9 @@ class Monitor:
     def sites(self) -> list[dict[str, Any]]:
         """One dict of plain numbers and lists for each site, in execution order."""
         rows = [row for stack in sorted(self._rows) for row in self._rows[stack]]
-        return [{key: value.tolist() if isinstance(value, Tensor) else value for key, value in row.items()} for row in rows]
+        return [
+            {key: value.tolist() if isinstance(value, Tensor) else value for key, value in row.items()} for row in rows
+        ]
 
     def scalars(self) -> dict[str, float]:
         """Flat names and floats, for TensorBoard or any logger. `mhc/NAME` is the largest over the sites."""

@@ -28,8 +28,15 @@ def routing(sites: list[dict[str, Any]], path: Path) -> None:
     figure = _figure(11, 6)
     top, bottom = figure.subfigures(2, height_ratios=[1.7, 1])
     gain, spread = top.subplots(1, 2)
-    for key, style in ("forward_gain", ":"), ("backward_gain", ":"), ("composite_forward_gain", "-"), ("composite_backward_gain", "-"):
-        gain.plot([site[key] for site in sites], style, color="C0" if "forward" in key else "C1", label=key.replace("_", " "))
+    for key, style in (
+        ("forward_gain", ":"),
+        ("backward_gain", ":"),
+        ("composite_forward_gain", "-"),
+        ("composite_backward_gain", "-"),
+    ):
+        gain.plot(
+            [site[key] for site in sites], style, color="C0" if "forward" in key else "C1", label=key.replace("_", " ")
+        )
     _log_gain_axis(gain)
     gain.set(xlabel="site", ylabel="Amax gain")
     gain.legend()
@@ -42,7 +49,15 @@ def routing(sites: list[dict[str, Any]], path: Path) -> None:
         axes.imshow(mix, cmap="RdBu", vmin=-limit, vmax=limit)
         axes.set(title=title, xticks=[], yticks=[])
         for (i, j), value in numpy.ndenumerate(mix) if len(mix) <= 4 else ():
-            axes.text(j, i, f"{value:.2f}", ha="center", va="center", size=7, color="white" if abs(value) > limit / 2 else "black")
+            axes.text(
+                j,
+                i,
+                f"{value:.2f}",
+                ha="center",
+                va="center",
+                size=7,
+                color="white" if abs(value) > limit / 2 else "black",
+            )
     bottom.suptitle("Mean mix: row i, column j carries stream j into stream i")
     figure.savefig(path)
 
@@ -58,7 +73,16 @@ def timeline(events: Sequence[Any], title: str, path: Path) -> None:
             if chosen := [e for e in events if e.kind == kind and (e.stage == first_stage[e.rank]) == is_first]:
                 rows, starts, ends = numpy.array([(e.rank, 1e3 * e.start, 1e3 * e.end) for e in chosen]).T
                 name = label if is_first else f"{label} (second stage)"
-                axes.barh(rows, ends - starts, left=starts, color=f"C{number}", alpha=1 if is_first else 0.5, edgecolor="white", linewidth=0.5, label=name)
+                axes.barh(
+                    rows,
+                    ends - starts,
+                    left=starts,
+                    color=f"C{number}",
+                    alpha=1 if is_first else 0.5,
+                    edgecolor="white",
+                    linewidth=0.5,
+                    label=name,
+                )
     axes.set(title=title, xlabel="predicted time (ms)", ylabel="rank", yticks=range(ranks))
     axes.invert_yaxis()
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
@@ -68,12 +92,23 @@ def timeline(events: Sequence[Any], title: str, path: Path) -> None:
 def comparison(runs: list[dict[str, Any]], path: Path) -> None:
     """One line for each run, in one colour for each variant."""
     figure = _figure(11, 7)
-    panels = [("step", "validation_loss"), ("seconds", "validation_loss"), ("step", "gradient_norm"), ("step", "composite_gain")]
+    panels = [
+        ("step", "validation_loss"),
+        ("seconds", "validation_loss"),
+        ("step", "gradient_norm"),
+        ("step", "composite_gain"),
+    ]
     variants = list(dict.fromkeys(run["variant"] for run in runs))
     for axes, (x, y) in zip(figure.subplots(2, 2).flat, panels, strict=True):
         for run in runs:
             points = [point for point in run["history"] if point["step"] or len(run["history"]) < 3]
-            axes.plot([p[x] for p in points], [p[y] for p in points], color=f"C{variants.index(run['variant'])}", label=run["variant"], alpha=0.8)
+            axes.plot(
+                [p[x] for p in points],
+                [p[y] for p in points],
+                color=f"C{variants.index(run['variant'])}",
+                label=run["variant"],
+                alpha=0.8,
+            )
         axes.set(xlabel="training time (s)" if x == "seconds" else x, ylabel=y.replace("_", " "))
     _log_gain_axis(axes)
     handles, labels = axes.get_legend_handles_labels()

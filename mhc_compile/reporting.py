@@ -75,7 +75,7 @@ class Report:
             format_table(["site", "stack", "layer", "group", "width", "connection", "add", "source"], rows),
             f"{len(self.sites)} sites, {self.options.streams} streams, {self.options.variant}; "
             f"{self.parameters:,} new parameters.",
-            f"{len(self.groups)} recompute groups; predicted {self.predicted_bytes():,} more bytes a token in training.",
+            f"{len(self.groups)} recompute groups; predicted {self.predicted_bytes():,} more bytes kept a token.",
             *(f"Left alone: {_place(entry)}: {entry.reason}." for entry in self.left_alone),
         ]
         return "\n".join(lines)
@@ -119,9 +119,13 @@ def report(model: nn.Module) -> Report:
         first_group = sites[-1].group + 1 if sites else 0
         for number, group in enumerate(recompute.groups(follows, [c.spec.group for c in connections]), first_group):
             for i in group:
-                name, stack, layer, block, *rest = record.sites[i]
+                name, stack, layer, block, file, line, _ = record.sites[i]
                 name, block = (f"{path}.{part}".strip(".") for part in (name, block))
                 kept = recompute.kept_bytes(connections[i], i == group.start, itemsize)
-                sites.append(Site(name, connections[i], first_stack + stack, layer, block, *rest, number, kept))
+                sites.append(
+                    Site(name, connections[i], first_stack + stack, layer, block, file, line, follows[i], number, kept)
+                )
     left_alone = [entry for record in found.values() for entry in record.left_alone]
-    return Report(next(iter(found.values())).options, sites, left_alone, sum(p.numel() for _, p in routing_parameters(model)))
+    return Report(
+        next(iter(found.values())).options, sites, left_alone, sum(p.numel() for _, p in routing_parameters(model))
+    )

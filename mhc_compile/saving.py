@@ -100,8 +100,12 @@ def from_pretrained(path: str | Path, **kwargs: Any) -> Any:
 
     from mhc_compile.api import transform
 
-    hub = {key: kwargs[key] for key in ("revision", "token", "cache_dir", "subfolder", "local_files_only") if key in kwargs}
-    overrides = {key: kwargs.pop(key) for key in [*Options().meaning(), "layers", "kernels", "recompute"] if key in kwargs}
+    hub: dict[str, Any] = {
+        key: kwargs[key] for key in ("revision", "token", "cache_dir", "subfolder", "local_files_only") if key in kwargs
+    }
+    overrides = {
+        key: kwargs.pop(key) for key in [*Options().meaning(), "layers", "kernels", "recompute"] if key in kwargs
+    }
     config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=kwargs.get("trust_remote_code"), **hub)
     entry = vars(config).pop("mhc", None)
     if entry is None:
@@ -113,7 +117,9 @@ def from_pretrained(path: str | Path, **kwargs: Any) -> Any:
         options["layers"] = slice(*options["layers"]["slice"])
     saved, wanted = Options(**options), Options(**(options | overrides))
     if (saved.meaning(), saved.layers) != (wanted.meaning(), wanted.layers):
-        raise CheckpointMismatch(f"{path} was saved with the options {saved.changed()}, and cannot be loaded with {overrides}.")
+        raise CheckpointMismatch(
+            f"{path} was saved with the options {saved.changed()}, and cannot be loaded with {overrides}."
+        )
 
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # it would report the routing as unused
@@ -138,7 +144,9 @@ def model_class(config: Any) -> Any:
     name = (config.architectures or ["AutoModel"])[0].removeprefix("FSDP")
     remote = [auto for auto, target in getattr(config, "auto_map", {}).items() if target.endswith(f".{name}")]
     if not remote and not hasattr(transformers, name):
-        raise CheckpointMismatch(f"transformers has no class {name}. Build the model, transform it, and load its state dict.")
+        raise CheckpointMismatch(
+            f"transformers has no class {name}. Build the model, transform it, and load its state dict."
+        )
     return getattr(transformers, remote[0] if remote else name)
 
 
@@ -148,8 +156,14 @@ def _read_weights(path: str | Path, keys: set[str], hub: dict[str, Any]) -> dict
 
     index = cached_file(path, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False, **hub)
     single = cached_file(path, "model.safetensors", _raise_exceptions_for_missing_entries=False, **hub)
-    files = [single] if single else [cached_file(path, name, **hub) for name in set(json.loads(Path(index).read_bytes())["weight_map"].values())]
-    weights = {}
+    files = (
+        [single]
+        if single
+        else [
+            cached_file(path, name, **hub) for name in set(json.loads(Path(index).read_bytes())["weight_map"].values())
+        ]
+    )
+    weights: dict[str, Tensor] = {}
     for file in files:
         with safe_open(file, "pt") as tensors:
             weights |= {key: tensors.get_tensor(key) for key in keys & set(tensors.keys())}

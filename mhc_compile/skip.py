@@ -62,7 +62,9 @@ class Skip:
             y = y.expand(self.shape)
         if dtype == torch.float64:
             y = y.to(dtype)
-        return (origin.writer or site.write)(x, y, self.h.to(dtype) if dtype == torch.float64 else self.h, *links, self.spec_text)
+        return (origin.writer or site.write)(
+            x, y, self.h.to(dtype) if dtype == torch.float64 else self.h, *links, self.spec_text
+        )
 
     def check_written(self) -> None:
         """Guards a write that is under a condition: without it the other streams would be lost."""
@@ -157,7 +159,9 @@ class Skip:
         if func in _MULS:
             return first.mul(*rest) if isinstance(first, Skip) else rest[0].mul(first)
         if func in (torch.sub, torch.div, torch.addcmul) and isinstance(first, Skip):
-            return (first.sub if func is torch.sub else first.div if func is torch.div else first.addcmul)(*rest, **kwargs)
+            return (first.sub if func is torch.sub else first.div if func is torch.div else first.addcmul)(
+                *rest, **kwargs
+            )
         if func in _TAKE_SHAPE_OR_DTYPE:
             return func(first, rest[0].u.to(rest[0].dtype))
         raise UnsupportedModel(

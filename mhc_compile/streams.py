@@ -54,9 +54,11 @@ class Streams(Routing):
         spec = self.options.spec()
         self.count, self.row = spec.streams, spec.row(width) if spec.streams > 1 else width
         learned = self.options.collapse == "learned" and self.count > 1
-        for name, shape in {"phi": (self.count, self.count * width), "bias": self.count, "alpha": 1}.items():
+        for name, shape in {"phi": (self.count, self.count * width), "bias": (self.count,), "alpha": (1,)}.items():
             values = torch.empty(shape, device=device, dtype=routing_dtype(dtype or torch.get_default_dtype()))
-            self.register_parameter(name, nn.Parameter(values) if learned and (spec.dynamic or name == "bias") else None)
+            self.register_parameter(
+                name, nn.Parameter(values) if learned and (spec.dynamic or name == "bias") else None
+            )
         self.reset_parameters()
 
     @torch.no_grad()
@@ -135,7 +137,9 @@ class Streams(Routing):
         if how == "random":
             mapped = torch.vmap(lambda *streams: function(*streams, *shared), -2, -2, randomness="same")
             return self.join([mapped(*map(self.unpack, xs)).flatten(-2)], x)
-        by_stream = [each.parts if isinstance(each, _Parts) else [part.clone() for part in self.split(each)] for each in xs]
+        by_stream = [
+            each.parts if isinstance(each, _Parts) else [part.clone() for part in self.split(each)] for each in xs
+        ]
         parts = [function(*inputs, *shared) for inputs in zip(*by_stream, strict=True)]
         return self.join(parts, x) if parts[0].shape[-1:] == (self.width,) else _Parts(parts, x)
 

@@ -73,7 +73,11 @@ def attach(model: nn.Module, plan: Plan, source: SourcePlan, options: Options) -
         members = [connections[slot] for slot in slots]
         module.add_module(name, Connections(layers, members, name) if layers else members[0])
         if layers and options.layers is not None:
-            home = next(h for stack, h in zip(plan.stacks, source.homes, strict=True) if slots[0] in map(source.slots.get, stack))
+            home = next(
+                h
+                for stack, h in zip(plan.stacks, source.homes, strict=True)
+                if slots[0] in map(source.slots.get, stack)
+            )
             getattr(module, name).otherwise = streams[id(home)].plain_site
 
     paths = {module: name for name, module in model.named_modules()}
@@ -87,7 +91,8 @@ def attach(model: nn.Module, plan: Plan, source: SourcePlan, options: Options) -
     rewrites = source.rewrites()
     for module in rewrites.keys() | more.keys():
         leave_fast_paths(module)
-        swap_class(module, generated_class(type(module), rewrites.get(module, ()), tuple(more.get(module, ()))))
+        cls: Any = type(module)
+        swap_class(module, generated_class(cls, rewrites.get(module, ()), tuple(more.get(module, ()))))
     site_paths = {site: paths[connections[source.slots[site]]] for site in plan.sites}
     return site_paths, [paths[streams[id(home)]] for home in source.homes]
 

@@ -45,10 +45,18 @@ class Site:
 
     def term_nodes(self) -> list[Node]:
         steps = zip([self.x, *self.path], self.path, strict=False)
-        return [term for before, node in steps if facts(node).name in ADDS for term in facts(node).inputs if term is not before]
+        return [
+            term
+            for before, node in steps
+            if facts(node).name in ADDS
+            for term in facts(node).inputs
+            if term is not before
+        ]
 
 
-def reach(starts: Iterable[Node], following: Callable[[Node], Iterable[Node]], allowed: Callable[[Node], bool]) -> set[Node]:
+def reach(
+    starts: Iterable[Node], following: Callable[[Node], Iterable[Node]], allowed: Callable[[Node], bool]
+) -> set[Node]:
     """The allowed nodes among `starts` and those that can be reached from them through allowed nodes."""
     seen = {node for node in starts if allowed(node)}
     stack = list(seen)

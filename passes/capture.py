@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
@@ -154,7 +153,9 @@ class _Recorder(TorchFunctionMode):
     def step(self) -> Step | None:
         return self.stack.step(sys._getframe(2), self.count)
 
-    def add_mutation(self, func: Any, args: Any, kwargs: Any, subject: Tensor, result: Any, step: Any, name: str) -> None:
+    def add_mutation(
+        self, func: Any, args: Any, kwargs: Any, subject: Tensor, result: Any, step: Any, name: str
+    ) -> None:
         node, _ = self.add(func if result is subject else _InPlace(func), args, kwargs, subject, step, name)
         node.meta["mutates"] = True
         base = subject._base
@@ -201,5 +202,7 @@ def capture(model: nn.Module, inputs: Inputs, training: bool = False, watch: Ite
             module.register_forward_hook(recorder.leave)
         output = model(*copies.args, **copies.kwargs)
     recorder.stack.close(0, recorder.count)
-    recorder.add("output", ([recorder.argument(tensor) for tensor in output_tensors(output)],), {}, None, None, "output")
+    recorder.add(
+        "output", ([recorder.argument(tensor) for tensor in output_tensors(output)],), {}, None, None, "output"
+    )
     return Capture(recorder.graph, inputs, recorder.peeks, recorder.decisions, recorder.visits)

@@ -44,13 +44,21 @@ def convert(model: nn.Module, inputs: Inputs | None, options: Options) -> Source
 
 def _check_convertible(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module, not {type(model).__name__}. For an ExportedProgram, pass its .module().")
+        raise TypeError(
+            f"Expected a torch.nn.Module, not {type(model).__name__}. For an ExportedProgram, pass its .module()."
+        )
     if any(isinstance(module, Connection) for module in model.modules()):
-        raise AlreadyConverted("This model has already been transformed.", "Start from a fresh copy to use other options.")
+        raise AlreadyConverted(
+            "This model has already been transformed.", "Start from a fresh copy to use other options."
+        )
     if any(isinstance(p, nn.UninitializedParameter) for p in model.parameters()):
         raise UnsupportedModel("The model has lazy modules that have not run yet.", "Run it once, then transform it.")
-    if isinstance(model, nn.parallel.DistributedDataParallel) or any(hasattr(p, "full_tensor") for p in model.parameters()):
-        raise UnsupportedModel("The model is already distributed, so new parameters would not be.", "Transform it first.")
+    if isinstance(model, nn.parallel.DistributedDataParallel) or any(
+        hasattr(p, "full_tensor") for p in model.parameters()
+    ):
+        raise UnsupportedModel(
+            "The model is already distributed, so new parameters would not be.", "Transform it first."
+        )
 
 
 def run_on_inputs(model: nn.Module, inputs: Inputs | None, run: Callable[[Inputs], Result]) -> Result:
@@ -75,9 +83,15 @@ def _record(plan: Plan, paths: dict[Site, str], options: Options) -> Record:
     sites = []
     for number, stack in enumerate(plan.stacks):
         for before, site in zip([None, *stack], stack, strict=False):
-            follows = before is not None and all(facts(n).idle for n in (*before.trunk, *before.path[:-1]) if n in before.trunk or facts(n).name not in ADDS)
+            follows = before is not None and all(
+                facts(n).idle
+                for n in (*before.trunk, *before.path[:-1])
+                if n in before.trunk or facts(n).name not in ADDS
+            )
             file, line = facts(site.out).where or (None, None)
-            sites.append((facts(site.out).index, SiteRecord(paths[site], number, site.layer, site.block, file, line, follows)))
+            sites.append(
+                (facts(site.out).index, SiteRecord(paths[site], number, site.layer, site.block, file, line, follows))
+            )
     return Record(options, [site for _, site in sorted(sites)], plan.left_alone)
 
 

@@ -4,8 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import groupby, pairwise
-from os.path import commonprefix
+from itertools import groupby, pairwise, takewhile
 from typing import Any
 
 import networkx as nx
@@ -59,7 +58,7 @@ class _Detector:
     def disjoint_chains(self, candidates: list[Site]) -> list[Stack]:
         """Takes the longest chain, drops what overlaps it, and repeats."""
         by_out = {site.out: site for site in candidates}
-        links = nx.DiGraph()
+        links: Any = nx.DiGraph()
         links.add_nodes_from(candidates)
         links.add_edges_from((before, site) for site in candidates if (before := _predecessor(site, by_out)))
         queue = [nx.dag_longest_path(links.subgraph(part).copy()) for part in nx.weakly_connected_components(links)]
@@ -142,15 +141,21 @@ def _template(path: str) -> str:
     return re.sub(r"\d+", "*", path)
 
 
+def _common_start(sequences: list[Any]) -> list[Any]:
+    return [items[0] for items in takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False))]
+
+
 def _call_of(site: Site) -> tuple[tuple[str, int], ...]:
     """The module call that holds both the branch and the add."""
-    scopes: list[Any] = [facts(node).scope for node in (site.out, *readers(site.x)) if node in site.branch or node is site.out]
-    return tuple(commonprefix(scopes))
+    scopes: list[Any] = [
+        facts(node).scope for node in (site.out, *readers(site.x)) if node in site.branch or node is site.out
+    ]
+    return tuple(_common_start(scopes))
 
 
 def _number_layers(stack: Stack) -> None:
     paths: list[Any] = [site.weight.split(".")[:-1] for site in stack]
-    shared = len(commonprefix(paths))
+    shared = len(_common_start(paths))
 
     def block(path: list[str]) -> str:
         numbered = [i for i, part in enumerate(path) if part.isdigit()]
@@ -186,7 +191,9 @@ def _complete(stack: Stack) -> None:
         site.trunk = in_order(between(site.out, [following.x], is_plain))
     last, known = stack[-1], {_signature(node) for site in stack for node in site.trunk}
     alone = len({facts(site.out).scope for site in stack}) < len(stack) and stack[0].block == last.block
-    last.trunk = _tail(last, lambda n: _signature(n) in known or ((alone or len(stack) == 1) and _is_inside(n, last.block)))
+    last.trunk = _tail(
+        last, lambda n: _signature(n) in known or ((alone or len(stack) == 1) and _is_inside(n, last.block))
+    )
     for site in stack:
         ordered = in_order(site.branch)
         site.weight = next(facts(node).learned for node in ordered if facts(node).learned) or site.weight
@@ -248,7 +255,9 @@ def _split_after_submodels(chain: Stack) -> list[Stack]:
 def detect(graph: fx.Graph, layers: Iterable[int] | slice | None = None) -> Plan:
     detector = _Detector(graph)
     if own := next(filter(_writes_streams, detector.nodes), None):
-        raise AlreadyConverted("This model has hyper-connections of its own.", "Use it as it is.", *facts(own).where or ())
+        raise AlreadyConverted(
+            "This model has hyper-connections of its own.", "Use it as it is.", *facts(own).where or ()
+        )
     stacks = detector.stacks()
     for stack in stacks:
         _complete(stack)

@@ -26,7 +26,9 @@ POINTWISE = (
 NORMS = _names("layer_norm native_layer_norm rms_norm layernorm rmsnorm")
 REDUCTIONS = _names("mean sum var std")
 CONVOLUTIONS = _names("conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d")
-ATTENTION = _names("scaled_dot_product_attention multi_head_attention_forward multiheadattention flex_attention softmax")
+ATTENTION = _names(
+    "scaled_dot_product_attention multi_head_attention_forward multiheadattention flex_attention softmax"
+)
 MATMULS = (
     CONVOLUTIONS
     | (ATTENTION - {"softmax"})
@@ -83,7 +85,9 @@ def op_name(target: Any) -> str:
     return name[1:] if name in _REFLECTED else name
 
 
-def describe(node: Node, value: Any, name: str, index: float, scope: Any, where: Any, weight: str | None = None) -> Facts:
+def describe(
+    node: Node, value: Any, name: str, index: float, scope: Any, where: Any, weight: str | None = None
+) -> Facts:
     """Attaches facts to a node that gave `value`. Its inputs must have theirs."""
     inputs = [] if _SHAPE_ONLY.fullmatch(name) else node.all_input_nodes
     if name in _SECOND_IS_SHAPE_ONLY or name in RESHAPES:

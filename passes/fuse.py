@@ -86,7 +86,11 @@ def _is_idle(node: Any) -> bool:
     if op_name(node.target) == "dropout":
         return before is after
     is_tensors = isinstance(before, Tensor) and isinstance(after, Tensor)
-    return is_tensors and (before.dtype, before.device, str(before.shape)) == (after.dtype, after.device, str(after.shape))
+    return is_tensors and (before.dtype, before.device, str(before.shape)) == (
+        after.dtype,
+        after.device,
+        str(after.shape),
+    )
 
 
 def fuse_boundary(read: Node) -> bool:
@@ -103,7 +107,9 @@ def fuse_boundary(read: Node) -> bool:
         boundary = graph.call_function(BOUNDARY, (*write.args[:5], *read.args[1:]))
         streams = graph.call_function(operator.getitem, (boundary, 0))
     streams.meta = write.meta
-    boundary.meta = read.meta | {key: (value_of(write), *read.meta[key]) for key in ("example_value", "val") if key in read.meta}
+    boundary.meta = read.meta | {
+        key: (value_of(write), *read.meta[key]) for key in ("example_value", "val") if key in read.meta
+    }
     for user in list(read.users):
         user.args = (boundary, user.args[1] + 1)  # type: ignore[operator]
     graph.erase_node(read)

@@ -21,6 +21,9 @@ class _StackRewriter:
     def method(self, name: str, *args: Any, **kwargs: Any) -> Node:
         return self.graph.call_method(name, args, kwargs)
 
+    def copy(self, node: Node, inputs: Mapping[Node, Node]) -> Node:
+        return self.graph.node_copy(node, lambda arg: inputs.get(arg, arg))
+
     def helper(self, name: str, *args: Any) -> Node:
         return self.method(name, self.graph.get_attr(self.streams), *args)
 
@@ -62,15 +65,17 @@ class _StackRewriter:
             with self.graph.inserting_before(node):
                 if facts(node).name in DROPOUTS and facts(node).name != "native_dropout":
                     ones = self.graph.call_function(torch.ones_like, (copies[0][facts(node).inputs[0]],))
-                    mask = self.graph.node_copy(node, lambda _, ones=ones: ones)  # type: ignore[misc]
+                    mask = self.copy(node, {facts(node).inputs[0]: ones})
                     for copy in copies:
                         copy[node] = self.graph.call_function(operator.mul, (copy[facts(node).inputs[0]], mask))
                 else:
                     for copy in copies:
-                        copy[node] = self.graph.node_copy(node, lambda arg, copy=copy: copy.get(arg, arg))  # type: ignore[misc]
+                        copy[node] = self.copy(node, copy)
                 if set(node.users) - inner:
                     is_streams = (facts(node).shape or ())[-1:] == (site.width,)
-                    wide[node] = self.helper("join", [copy[node] for copy in copies], x) if is_streams else copies[0][node]
+                    wide[node] = (
+                        self.helper("join", [copy[node] for copy in copies], x) if is_streams else copies[0][node]
+                    )
         self.retired += site.trunk
         return wide
 
@@ -82,17 +87,23 @@ class _StackRewriter:
             for group, name in (reading, "__call__"), ([user for user in users if user not in reading], "narrow"):
                 if group:
                     with self.graph.inserting_before(group[0]):
-                        new = self.graph.call_module(self.streams, (streams,)) if name == "__call__" else self.helper(name, streams)
+                        new = (
+                            self.graph.call_module(self.streams, (streams,))
+                            if name == "__call__"
+                            else self.helper(name, streams)
+                        )
                     for user in group:
                         user.replace_input_with(old, new)
 
 
-def rewrite_stack(graph: fx.Graph, stack: Stack, connections: Mapping[Site, str], streams: str, count: int) -> list[Node]:
+def rewrite_stack(
+    graph: fx.Graph, stack: Stack, connections: Mapping[Site, str], streams: str, count: int
+) -> list[Node]:
     """`connections` and `streams` are the paths of modules that the graph's owner has.
 
     Returns the nodes that were replaced, to be erased once every stack is done.
     """
-    rewriter, wide, x = _StackRewriter(graph, streams, count), {}, stack[0].x
+    rewriter, wide, x = _StackRewriter(graph, streams, count), dict[Node, Node](), stack[0].x
     for site in stack:
         wide |= rewriter.each_stream(site, rewriter.open_and_close(site, x, connections[site]))
         x = wide[site.end]

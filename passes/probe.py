@@ -96,7 +96,9 @@ def guess_inputs(model: nn.Module) -> Iterator[Inputs]:
     if hasattr(model, "main_input_name"):
         yield from (Inputs((), kwargs) for kwargs in _transformers_inputs(model, parameters, tokens, floats))
         return
-    required = [p for p in parameters.values() if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD] or [None]
+    required: list[Any] = [
+        p for p in parameters.values() if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
+    ] or [None]
     if sizes:
         for length in _LENGTH, 2:
             yield Inputs(tuple(tokens(length) for _ in required), {})
@@ -104,7 +106,9 @@ def guess_inputs(model: nn.Module) -> Iterator[Inputs]:
     yield Inputs(tuple(floats(_LENGTH, weights[0].shape[-1]) for _ in required), {})
 
 
-def _transformers_inputs(model: Any, parameters: Mapping[str, Any], tokens: Any, floats: Any) -> Iterator[dict[str, Any]]:
+def _transformers_inputs(
+    model: Any, parameters: Mapping[str, Any], tokens: Any, floats: Any
+) -> Iterator[dict[str, Any]]:
     config, text, other = model.config, {}, {}
     if "input_ids" in parameters or model.main_input_name == "input_ids":
         text["input_ids"] = tokens()
@@ -113,7 +117,9 @@ def _transformers_inputs(model: Any, parameters: Mapping[str, Any], tokens: Any,
     vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
     if "pixel_values" in parameters:
         size = getattr(vision, "image_size", 224)
-        other["pixel_values"] = floats(getattr(vision, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size))
+        other["pixel_values"] = floats(
+            getattr(vision, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)
+        )
     if "input_features" in parameters and hasattr(config, "max_source_positions"):
         other["input_features"] = floats(getattr(config, "num_mel_bins", 80), 2 * config.max_source_positions)
     if "input_values" in parameters:

@@ -74,7 +74,11 @@ def _observe(model: nn.Module, capture: Capture, run: Any) -> list[tuple[str, Te
         rows = x.flatten(0, -2)
         seen.append((f"the input of {name}", rows[:: max(1, len(rows) // 64)].clone()))
 
-    hooks = [m.register_forward_pre_hook(lambda _, args, name=name: note(name, args[0])) for name, m in connections if m.spec.streams > 1]
+    hooks = [
+        m.register_forward_pre_hook(lambda _, args, name=name: note(name, args[0]))
+        for name, m in connections
+        if m.spec.streams > 1
+    ]
     try:
         with untouched(model), _SameDecisions(capture.decisions):
             outputs = output_tensors(run())
@@ -111,7 +115,9 @@ def verify(model: nn.Module, capture: Capture, where: tuple[Any, ...]) -> None:
     low_precision = any(x.dtype.itemsize < 4 for _, x in got) or any(p.dtype.itemsize < 4 for p in model.parameters())
     tolerance = 5e-2 if low_precision or torch.is_autocast_enabled(got[0][1].device.type) else 2e-3
     if [name for name, _ in got] != [name for name, _ in want]:
-        raise UnsupportedModel("The converted model runs other sites or returns other outputs than planned.", WAY_OUT, *where)
+        raise UnsupportedModel(
+            "The converted model runs other sites or returns other outputs than planned.", WAY_OUT, *where
+        )
     for (name, ours), (_, expected) in zip(got, want, strict=True):
         if differs(ours, expected, tolerance):
             raise UnsupportedModel(f"The converted model differs from its rewritten graph at {name}.", WAY_OUT, *where)

@@ -63,12 +63,18 @@ def load(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer | None) 
         raise CheckpointMismatch(f"{path} has no {missing[0]}.")
 
     def read(state: dict[str, Any]) -> dict[str, Any]:
-        dcp.load(state, checkpoint_id=path, planner=dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False))
+        dcp.load(
+            state,
+            checkpoint_id=path,
+            planner=dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
+        )
         return state
 
     def blanks(prefix: str) -> dict[str, Any]:
         entries = {key: entry for key, entry in saved.items() if key.startswith(prefix)}
-        return {k: torch.empty(e.size, dtype=e.properties.dtype) if hasattr(e, "size") else None for k, e in entries.items()}
+        return {
+            k: torch.empty(e.size, dtype=e.properties.dtype) if hasattr(e, "size") else None for k, e in entries.items()
+        }
 
     state = own_state(model)
     for keys in [key for key in state if key.endswith("_extra_state")], state:  # the options first: they may not match
@@ -79,6 +85,8 @@ def load(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer | None) 
         names = {parameter: name for name, parameter in model.named_parameters()}
         prefixes = [f"{_OPTIMIZER}{names[p]}/" for group in optimizer.param_groups for p in group["params"]]
         values = read({key: blank for prefix in prefixes for key, blank in blanks(prefix).items()})
-        moments = [{k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)} for prefix in prefixes]
+        moments = [
+            {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)} for prefix in prefixes
+        ]
         optimizer.load_state_dict(optimizer.state_dict() | {"state": {i: m for i, m in enumerate(moments) if m}})
     return {key.removeprefix(_EXTRA): value for key, value in read(blanks(_EXTRA)).items()}

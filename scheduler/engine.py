@@ -61,12 +61,20 @@ def action_order(schedule: str, ranks: int, microbatches: int) -> list[list[Acti
     order_only = type("OrderOnly", (_SCHEDULES[schedule],), {"_prepare_schedule_with_comms": lambda *_: None})
     order = order_only(stages, microbatches).pipeline_order
     return [
-        [Action(a.stage_index, _KINDS[a.computation_type], a.microbatch_index) for step in order[rank] if step for a in step.sub_actions or [step] if a.computation_type in _KINDS]
+        [
+            Action(a.stage_index, _KINDS[a.computation_type], a.microbatch_index)
+            for step in order[rank]
+            if step
+            for a in step.sub_actions or [step]
+            if a.computation_type in _KINDS
+        ]
         for rank in range(ranks)
     ]
 
 
 class _Stage(pipelining.PipelineStage):
+    submod: Any
+
     def _get_init_p2p_neighbors_ops(self) -> list[Any]:
         """In a V, torch 2.11 warms up by sending to its own rank, which gloo refuses."""
         return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
@@ -78,12 +86,14 @@ class _Stage(pipelining.PipelineStage):
         """
         if backward_type != "input":
             return super().backward_maybe_with_nosync(backward_type, bwd_kwargs, last_backward)
-        payload, routing = bwd_kwargs["input_values"][:1], self.submod.routing  # type: ignore[operator]
-        before = [parameter.grad for parameter in routing]  # type: ignore[union-attr]
-        for parameter in routing:  # type: ignore[union-attr]
+        payload, routing = bwd_kwargs["input_values"][:1], self.submod.routing
+        before = [parameter.grad for parameter in routing]
+        for parameter in routing:
             parameter.grad = None
-        grads, groups = super().backward_maybe_with_nosync("input", bwd_kwargs | {"input_values": [*payload, *routing]}, last_backward)  # type: ignore[misc]
-        for parameter, old in zip(routing, before, strict=True):  # type: ignore[arg-type]
+        grads, groups = super().backward_maybe_with_nosync(
+            "input", bwd_kwargs | {"input_values": [*payload, *routing]}, last_backward
+        )
+        for parameter, old in zip(routing, before, strict=True):
             if old is not None:
                 parameter.grad = old if parameter.grad is None else old + parameter.grad
         return grads[:1], groups
@@ -119,14 +129,18 @@ class Engine:
     ) -> None:
         """`payloads` are meta tensors: what enters each stage, then the loss."""
         count = len(payloads) - 1
-        stages = [_Stage(module, i, count, device, payloads[i], payloads[i + 1], group=group) for i, module in modules.items()]
+        stages = [
+            _Stage(module, i, count, device, payloads[i], payloads[i + 1], group=group) for i, module in modules.items()
+        ]
         self.schedule = _SCHEDULES[schedule](stages, microbatches, loss_fn=lambda loss, _: loss, scale_grads=False)
         self.schedule.bwd_recv_ops = _BeforeWait(lambda stage, microbatch: modules[stage].replay(microbatch))
         self.backward = backward
         if not backward:  # the engine's own eval trips over the backward actions of a V
             order = self.schedule.pipeline_order_with_comms
             for rank, steps in order.items():
-                order[rank] = [a for step in steps for a in step.sub_actions or [step] if a.computation_type in _FORWARD]
+                order[rank] = [
+                    a for step in steps for a in step.sub_actions or [step] if a.computation_type in _FORWARD
+                ]
         self.numbers, self.is_first = torch.arange(microbatches, device="cpu"), 0 in modules
         self.start = torch.zeros(microbatches, device=device, dtype=payloads[0].dtype)
 
@@ -134,7 +148,9 @@ class Engine:
         """The microbatches' losses, on the rank that has the last stage."""
         losses: list[Tensor] = []
         step = self.schedule.step if self.backward else self.schedule.eval
-        step(*[self.start] * self.is_first, target=self.numbers, losses=losses, return_outputs=False, number=self.numbers)
+        step(
+            *[self.start] * self.is_first, target=self.numbers, losses=losses, return_outputs=False, number=self.numbers
+        )
         for stage in self.schedule._stages:
             stage.clear_runtime_states()
         return losses

@@ -56,7 +56,11 @@ def on_meta(inputs: Inputs) -> Inputs:
 
 def _trunk_leaf(leaves: list[Any], site: Site) -> int | None:
     widths = site.connection.width, site.connection.spec.row(site.connection.width)
-    fitting = (i for i, leaf in enumerate(leaves) if leaf and facts(leaf).floating and (facts(leaf).shape or (0,))[-1] in widths)
+    fitting = (
+        i
+        for i, leaf in enumerate(leaves)
+        if leaf and facts(leaf).floating and (facts(leaf).shape or (0,))[-1] in widths
+    )
     return next(fitting, None)
 
 
@@ -67,12 +71,15 @@ def _layer(sites: list[Site], block: Visit | None, first: Visit, paths: dict[nn.
     trunk, (leaves, structure) = block.arguments[argument], tree_flatten(block.output)
     out = _trunk_leaf(leaves, sites[0])
     same_tokens = out is not None and (facts(leaves[out]).shape or ())[:-1] == (facts(trunk).shape or ())[:-1]
-    return Layer(sites, paths[block.module], trunk, argument, (out or 0, structure) if same_tokens else None, block.time)
+    return Layer(
+        sites, paths[block.module], trunk, argument, (out or 0, structure) if same_tokens else None, block.time
+    )
 
 
 def _split(model: nn.Module, run: Capture, sites: list[Site]) -> list[Layer]:
     paths = {module: path for path, module in model.named_modules()}
-    calls, block, waiting = [], None, iter(sites)
+    calls: list[tuple[Site, Visit | None, Visit]] = []
+    block, waiting = None, iter(sites)
     for visit in run.visits:
         if isinstance(visit.module, Connection):
             site = next(waiting, None)
@@ -105,12 +112,20 @@ def find_layers(model: nn.Module, inputs: Inputs) -> list[Layer]:
         values = (source.meta.get("value") for node in ops for source in node.all_input_nodes)
         return {names[id(value)] for value in values if id(value) in names}
 
-    needed = reach([output for output in nodes[-1].all_input_nodes if facts(output).shape][:1], sources, lambda node: True)
+    needed = reach(
+        [output for output in nodes[-1].all_input_nodes if facts(output).shape][:1], sources, lambda node: True
+    )
     for node in nodes[:-1]:
         if node.op != "placeholder":
             layers[position(node)].nodes.append(node)
     for number, layer in enumerate(layers):
-        early = {s for node in layer.nodes if node in needed for s in sources(node) if s.op != "placeholder" and position(s) < number}
+        early = {
+            s
+            for node in layer.nodes
+            if node in needed
+            for s in sources(node)
+            if s.op != "placeholder" and position(s) < number
+        }
         for source in early:
             # What was made before the first layer, such as masks and rotary tables, each stage makes again.
             crossed = [later for later in layers[position(source) + 1 : number + 1] if source is not later.trunk]

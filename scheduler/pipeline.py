@@ -47,9 +47,13 @@ class Pipeline:
 
         seed = torch.tensor(torch.initial_seed() % 2**31, device=device)
         dist.broadcast(seed, group=self._group, group_src=0)
-        placement.keep_only(model, {n for n, ranks in self._holders.items() if self._rank in ranks}, device, init, int(seed))
+        placement.keep_only(
+            model, {n for n, ranks in self._holders.items() if self._rank in ranks}, device, init, int(seed)
+        )
         self._equalise_copies()
-        self.stages = {stage.index: self._stage(stage.index, priority_write) for stage in plan.stages if stage.rank == self._rank}
+        self.stages = {
+            stage.index: self._stage(stage.index, priority_write) for stage in plan.stages if stage.rank == self._rank
+        }
         self._payloads: dict[str, list[Tensor]] = {}
         self._engines: dict[bool, tuple[str, Any]] = {}
 
@@ -87,7 +91,11 @@ class Pipeline:
     def _check_layers(self, layers: list[Layer]) -> None:
         for stage in self.plan.stages:
             needed = set().union(*(layer.parameters for layer in layers[stage.layers.start : stage.layers.stop]))
-            if len(layers) != len(self._planner.layers) or layers[stage.layers.start].obstacle or (stage.index and needed - self._names[stage.index]):
+            if (
+                len(layers) != len(self._planner.layers)
+                or layers[stage.layers.start].obstacle
+                or (stage.index and needed - self._names[stage.index])
+            ):
                 raise ValueError("These inputs take another path through the model than the example inputs did.")
 
     def _engine(self, microbatch: Inputs, backward: bool) -> Any:
@@ -106,7 +114,15 @@ class Pipeline:
             stage.send_dtype = self._payloads[key][index + 1].dtype
         if self._engines.get(backward, ("",))[0] != key:
             self._engines.pop(backward, None)
-            engine = Engine(self.plan.schedule, self.stages, self._payloads[key], self.plan.microbatches, self.device, self._group, backward)
+            engine = Engine(
+                self.plan.schedule,
+                self.stages,
+                self._payloads[key],
+                self.plan.microbatches,
+                self.device,
+                self._group,
+                backward,
+            )
             self._engines[backward] = key, engine
         return self._engines[backward][1]
 
@@ -132,7 +148,11 @@ class Pipeline:
         """
         if not torch.is_grad_enabled():
             return self._run(Inputs(args, kwargs), target, backward=False)
-        copied = {n: p for n, p in self.named_parameters() if p.requires_grad and (self._replicas or len(self._holders[n]) > 1)}
+        copied = {
+            n: p
+            for n, p in self.named_parameters()
+            if p.requires_grad and (self._replicas or len(self._holders[n]) > 1)
+        }
         earlier = {name: parameter.grad for name, parameter in copied.items()}  # already summed over the copies
         try:
             for parameter in copied.values():
@@ -170,9 +190,13 @@ class Pipeline:
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clips by the norm of the whole model's gradient, in which a tied weight counts once. Returns that norm."""
-        grads = [p.grad for name, p in self.named_parameters() if p.grad is not None and self._holders[name][0] == self._rank]
+        grads = [
+            p.grad for name, p in self.named_parameters() if p.grad is not None and self._holders[name][0] == self._rank
+        ]
         squares = torch.zeros((), dtype=torch.float64, device=self.device)
-        squares += sum(torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32)) ** 2 for g in grads)
+        squares += sum(
+            torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32)) ** 2 for g in grads
+        )
         dist.all_reduce(squares, group=self._group)
         nn.utils.clip_grads_with_norm_(list(self.parameters()), max_norm, squares.sqrt())
         return squares.sqrt()

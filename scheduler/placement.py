@@ -10,21 +10,25 @@ from torch import Tensor, nn
 
 from mhc_compile.routing import Routing
 
-Initialiser = Callable[[nn.Module], Any]
+Initialiser = Callable[[Any], Any]
 
 
-def default_initialiser(model: nn.Module) -> Initialiser:
+def default_initialiser(model: Any) -> Initialiser:
     """How to give values to a module that was built on the meta device. Raises if some module has no way."""
     if hasattr(model, "_init_weights"):
-        return model._init_weights  # type: ignore[return-value]
+        return model._init_weights
     for path, module in model.named_modules():
         tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        if any(t.is_meta for t in tensors) and not (hasattr(module, "reset_parameters") or hasattr(module, "_reset_parameters")):
+        if any(t.is_meta for t in tensors) and not (
+            hasattr(module, "reset_parameters") or hasattr(module, "_reset_parameters")
+        ):
             raise ValueError(f"{path or 'The model'} is on the meta device and has no reset_parameters. Pass init=.")
-    return lambda module: (getattr(module, "reset_parameters", None) or module._reset_parameters)()  # type: ignore[operator]
+    return lambda module: (getattr(module, "reset_parameters", None) or module._reset_parameters)()
 
 
-def keep_only(model: nn.Module, names: set[str], device: torch.device, initialise: Initialiser | None, seed: int) -> None:
+def keep_only(
+    model: nn.Module, names: set[str], device: torch.device, initialise: Initialiser | None, seed: int
+) -> None:
     """Moves the named parameters and all buffers to `device`, and the other parameters to the meta device."""
     moved: dict[Tensor, Any] = {}
     for name, parameter in model.named_parameters():
@@ -33,7 +37,7 @@ def keep_only(model: nn.Module, names: set[str], device: torch.device, initialis
         moved[parameter] = parameter if parameter.device == place else nn.Parameter(values, parameter.requires_grad)
     for buffer in model.buffers():
         moved[buffer] = torch.empty_like(buffer, device=device) if buffer.is_meta else buffer.to(device)
-    fresh = []
+    fresh: list[tuple[str, Any]] = []
     for path, module in model.named_modules():
         for table in module._parameters, module._buffers:
             for key, old in list(table.items()):
@@ -44,7 +48,10 @@ def keep_only(model: nn.Module, names: set[str], device: torch.device, initialis
         # A seed for each module makes the weights the same under every partition.
         with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
             torch.manual_seed(seed + zlib.crc32(path.encode()))
-            module.reset_parameters() if isinstance(module, Routing) or initialise is None else initialise(module)  # type: ignore[operator]
+            if isinstance(module, Routing) or initialise is None:
+                module.reset_parameters()
+            else:
+                initialise(module)
 
 
 def gather_copies(tensor: Tensor, holders: Iterable[int], group: Any) -> list[Tensor]:

@@ -80,9 +80,29 @@ class PipelinePlan:
         plots.timeline(self.timeline, f"{self.schedule}, predicted: {self.bubble:.0%} bubble", Path(path))
 
     def __repr__(self) -> str:
-        headings = ["stage", "rank", "layers", "parameters", "in flight", "group", "sent", "predicted peak", "predicted ms"]
+        headings = [
+            "stage",
+            "rank",
+            "layers",
+            "parameters",
+            "in flight",
+            "group",
+            "sent",
+            "predicted peak",
+            "predicted ms",
+        ]
         rows = [
-            (s.index, s.rank, f"{s.layers[0]}-{s.layers[-1]}", f"{s.parameters:,}", s.in_flight, s.group, format_bytes(s.bytes_sent), format_bytes(s.peak_bytes), f"{1e3 * (s.forward_seconds + s.backward_seconds):.3g}")
+            (
+                s.index,
+                s.rank,
+                f"{s.layers[0]}-{s.layers[-1]}",
+                f"{s.parameters:,}",
+                s.in_flight,
+                s.group,
+                format_bytes(s.bytes_sent),
+                format_bytes(s.peak_bytes),
+                f"{1e3 * (s.forward_seconds + s.backward_seconds):.3g}",
+            )
             for s in self.stages
         ]
         summary = f"predicted step {1e3 * self.step_seconds:.4g} ms, predicted bubble {self.bubble:.1%}"
@@ -135,7 +155,9 @@ class Planner:
         order = action_order(schedule, ranks, microbatches)
         owners, held, count = stage_ranks(order), in_flight(order), len(self.layers)
         if len(owners) > count:
-            raise ValueError(f"{schedule} on {ranks} ranks makes {len(owners)} stages, and the model has only {count} layers.")
+            raise ValueError(
+                f"{schedule} on {ranks} ranks makes {len(owners)} stages, and the model has only {count} layers."
+            )
         times = [layer_cost(layer, hardware) for layer in self.layers] if costs is None else _measured(costs, count)
         memory = cache(self.memory)
 
@@ -145,7 +167,9 @@ class Planner:
                 totals.append(Cost(*map(sum, zip(*(times[layer] for layer in span), strict=True))))
                 sent = nbytes(self.layers[span.stop].trunk) if span.stop < count and owners[i + 1] != owners[i] else 0
                 size, (peak, group) = sum(self.parameters[n].numel() for n in self.names(span)), memory(span, held[i])
-                stages.append(StagePlan(i, owners[i], span, size, held[i], group, peak, sent, totals[i][0], sum(totals[i][1:])))
+                stages.append(
+                    StagePlan(i, owners[i], span, size, held[i], group, peak, sent, totals[i][0], sum(totals[i][1:]))
+                )
             sends = [stage.bytes_sent / hardware.link_bytes for stage in stages]
             return PipelinePlan(schedule, ranks, microbatches, stages, simulate(order, totals, sends))
 
@@ -159,7 +183,10 @@ class Planner:
         starts = fastest(None) if cuts is None else _checked_cuts(cuts, len(owners), self.layers)
         if starts is None:
             blocked = next(i for i, layer in enumerate(self.layers) if layer.obstacle)
-            raise ValueError(f"The model cannot be cut into {len(owners)} stages. Before layer {blocked}, {self.layers[blocked].obstacle}.")
+            raise ValueError(
+                f"The model cannot be cut into {len(owners)} stages. "
+                f"Before layer {blocked}, {self.layers[blocked].obstacle}."
+            )
         plan = build(starts)
         peak = max(map(plan.peak_bytes, range(ranks)))
         if memory_cap is None or peak <= memory_cap:
@@ -175,7 +202,9 @@ class Planner:
 def _measured(costs: Sequence[Any], count: int) -> list[Cost]:
     pairs = [tuple(cost) if isinstance(cost, Sequence) else (cost / 3, 2 * cost / 3) for cost in costs]
     if len(pairs) != count or not all(len(pair) == 2 and all(isfinite(x) and x > 0 for x in pair) for pair in pairs):
-        raise ValueError(f"costs needs positive seconds, or (forward, backward) seconds, for each of the {count} layers.")
+        raise ValueError(
+            f"costs needs positive seconds, or (forward, backward) seconds, for each of the {count} layers."
+        )
     return [Cost(forward, backward / 2, backward / 2) for forward, backward in pairs]
 
 
@@ -196,7 +225,12 @@ def check_counts(**counts: int) -> None:
 
 
 def plan_pipeline(
-    model: nn.Module, example_inputs: Any, ranks: int = 4, microbatches: int = 8, schedule: str = "1f1b", **settings: Any
+    model: nn.Module,
+    example_inputs: Any,
+    ranks: int = 4,
+    microbatches: int = 8,
+    schedule: str = "1f1b",
+    **settings: Any,
 ) -> PipelinePlan:
     """Splits the layers into stages so that the slowest is as fast as possible. `model` is not changed.
 

@@ -116,7 +116,9 @@ class Stage(nn.Module):
         vars(self)["model"] = model
         self.layers, self.span, self.device = layers, span, device
         self.weights, self.routing = nn.ParameterList(weights), routing
-        self.writer = _on_stream(torch.cuda.Stream(device, priority=-1)) if priority_write and device.type == "cuda" else None
+        self.writer = (
+            _on_stream(torch.cuda.Stream(device, priority=-1)) if priority_write and device.type == "cuda" else None
+        )
         self.microbatches: list[tuple[Inputs, Any]] = []
         self.loss: Callable[[Tensor, Any], Tensor] | None = None
         self.send_dtype, self.receives_gradient = torch.float32, False
@@ -160,14 +162,20 @@ class Stage(nn.Module):
         replay.forget(received)  # a group never crosses a stage, even within one rank
         last = model.get_submodule(self.layers[self.span[-1]].sites[-1].name)
         try:
-            with ExitStack() as before_entry, self._gates(received, before_entry.close), last.register_forward_hook(after_last_read):
+            with (
+                ExitStack() as before_entry,
+                self._gates(received, before_entry.close),
+                last.register_forward_hook(after_last_read),
+            ):
                 if self.span.start:
                     before_entry.enter_context(_AbsentWeights(self.device))
                 output = inputs.feed(model)
         except _Done as done:
             streams = done.args[0].to(self.send_dtype).contiguous()
             # With everything before it frozen, the engine still wants something to send a gradient to.
-            return streams.detach().requires_grad_() if torch.is_grad_enabled() and not streams.requires_grad else streams
+            return (
+                streams.detach().requires_grad_() if torch.is_grad_enabled() and not streams.requires_grad else streams
+            )
         if not is_last or self.loss is None:
             raise RuntimeError(f"The model's forward skipped layer {self.span.stop}, where the next stage begins.")
         return self.loss(main_output(output), target)

@@ -19,7 +19,9 @@ def randomise(model, seed=1):
         for name, parameter in module.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator).to(parameter)
             spread = 0.3 if module.options.variant == "hc" else 1
-            parameter.copy_({"phi": noise / parameter.shape[-1] ** 0.5, "bias": spread * noise, "alpha": 0.5 + 0.1 * noise}[name])
+            parameter.copy_(
+                {"phi": noise / parameter.shape[-1] ** 0.5, "bias": spread * noise, "alpha": 0.5 + 0.1 * noise}[name]
+            )
     return model
 
 

@@ -2,6 +2,7 @@
 
 import ast
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from types import CodeType
@@ -40,7 +41,7 @@ class Context:
 
     def __post_init__(self) -> None:
         self.file = cache(load_file)
-        self._defining_class = cache(defining_class)
+        self._defining_class: Callable[[type, CodeType], type | None] = cache(defining_class)
         self._unparse = cache(ast.unparse)
 
     def tree(self, code: CodeType) -> tuple[File, ast.FunctionDef] | None:
@@ -72,7 +73,7 @@ class Context:
 
     def inner_steps(self, step: Step) -> dict[ast.AST, Step]:
         """The steps that computed parts of this step's expression."""
-        root, inner, steps = self.syntax(step), {}, step.call.steps
+        root, inner, steps = self.syntax(step), dict[ast.AST, Step](), step.call.steps
         parts = set(ast.walk(root)) - {root}
         position = next((i for i in reversed(range(len(steps))) if steps[i] is step), len(steps))
         for earlier in reversed(steps[:position]):

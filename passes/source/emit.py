@@ -23,13 +23,18 @@ class NotInThisFile(Exception):
 class Emitter:
     def __init__(self, file: File, module_name: str, options: Options) -> None:
         self.file, self.module_name, self.options = file, module_name, options
-        taken = {getattr(node, "id", None) or getattr(node, "name", None) or getattr(node, "arg", None) for node in ast.walk(file.tree)}
+        taken = {
+            getattr(node, "id", None) or getattr(node, "name", None) or getattr(node, "arg", None)
+            for node in ast.walk(file.tree)
+        }
         self.package = "mhc_compile" if "mhc" in taken else "mhc"
         self.imports_torch = False
         self.settings = "MHC_OPTIONS_" if "MHC_OPTIONS" in taken else "MHC_OPTIONS"
 
     def class_tree(self, cls: type) -> ast.ClassDef | None:
-        found = [node for node in ast.walk(self.file.tree) if isinstance(node, ast.ClassDef) and node.name == cls.__name__]
+        found = [
+            node for node in ast.walk(self.file.tree) if isinstance(node, ast.ClassDef) and node.name == cls.__name__
+        ]
         return found[-1] if found and cls.__module__ == self.module_name else None
 
     def at_end_of_init(self, cls: type, lines: list[str]) -> Edit:
@@ -70,7 +75,10 @@ class Emitter:
                 value = f'Connections.over({_loop_layers(source, sites[0])}, {width}, "{name}", **{self.settings})'
             lines[cls][f"self.{name} = {self.package}.{value}"] = None
         for home in source.homes:
-            in_a_block = any(site.block == paths[home.module] or paths[home.module].startswith(site.block + ".") for site in source.slots)
+            in_a_block = any(
+                site.block == paths[home.module] or paths[home.module].startswith(site.block + ".")
+                for site in source.slots
+            )
             if home.exit or home.name != STREAMS or in_a_block or isinstance(home.module, nn.Sequential):
                 raise NotInThisFile("the stack does not end in a method of its own")
             lines[own_class(home.module)][f"{self.package}.start_stack(self{', trunk_ops=True' * trunk_ops})"] = None
@@ -79,7 +87,9 @@ class Emitter:
 
     def at_construction(self, model: nn.Module, name: str | None, inputs: str | None) -> str:
         """The file with a call to `transform` where the model is built. `name` is its variable or factory."""
-        imported = {a.asname or a.name.split(".")[0] for n in self.file.tree.body if isinstance(n, ast.Import) for a in n.names}
+        imported = {
+            a.asname or a.name.split(".")[0] for n in self.file.tree.body if isinstance(n, ast.Import) for a in n.names
+        }
         self.imports_torch = "torch" in names(ast.parse(inputs or "")) - imported
         start, end = f"{self.package}.transform(", f"{f', ({inputs})' if inputs else ''}, **{self.settings})"
         if self.class_tree(own_class(model)):
@@ -90,7 +100,11 @@ class Emitter:
         values: list[Any] = []
         for node in self.file.tree.body:
             if isinstance(node, ast.FunctionDef) and node.name == name:
-                values = [r.value for r in ast.walk(node) if isinstance(r, ast.Return) and r.value and self._function_of(r) is node]
+                values = [
+                    r.value
+                    for r in ast.walk(node)
+                    if isinstance(r, ast.Return) and r.value and self._function_of(r) is node
+                ]
             elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value and name in names(node, ast.Store):
                 values = [node.value]
         if not values:
@@ -108,9 +122,13 @@ class Emitter:
     def _preamble(self) -> list[Edit]:
         """The import, where an import sorter wants it, and the options after the imports."""
         body = self.file.tree.body
-        first_use = next((i for i, node in enumerate(body) if isinstance(node, ast.ClassDef | ast.FunctionDef)), len(body))
+        first_use = next(
+            (i for i, node in enumerate(body) if isinstance(node, ast.ClassDef | ast.FunctionDef)), len(body)
+        )
         imports = [node for node in body[:first_use] if isinstance(node, ast.Import | ast.ImportFrom)]
-        statement = "import mhc_compile" + (" as mhc" if self.package == "mhc" else "") + "\nimport torch" * self.imports_torch
+        statement = (
+            "import mhc_compile" + (" as mhc" if self.package == "mhc" else "") + "\nimport torch" * self.imports_torch
+        )
         values = {"streams": self.options.streams} | self.options.changed()
         settings = f"{self.settings} = {values!r}".replace("'", '"')
         if not imports:
@@ -119,12 +137,21 @@ class Emitter:
 
         def comes_later(node: ast.Import | ast.ImportFrom) -> bool:
             top = (node.names[0].name if isinstance(node, ast.Import) else node.module or "").split(".")[0]
-            return top not in sys.stdlib_module_names and (isinstance(node, ast.ImportFrom) or top.lower() > "mhc_compile")
+            return top not in sys.stdlib_module_names and (
+                isinstance(node, ast.ImportFrom) or top.lower() > "mhc_compile"
+            )
 
         later = next(filter(comes_later, imports), None)
-        place = self.file.insert_before(later, statement) if later else self.file.insert_after(imports[-1], statement, 1)
+        place = (
+            self.file.insert_before(later, statement) if later else self.file.insert_after(imports[-1], statement, 1)
+        )
         after = self.file.insert_after(imports[-1], "\n" + settings)
-        return [place, after._replace(parts=("\n\n" + settings,)) if str(after.parts[0]).startswith("\n") else self.file.insert_after(imports[-1], settings)]
+        return [
+            place,
+            after._replace(parts=("\n\n" + settings,))
+            if str(after.parts[0]).startswith("\n")
+            else self.file.insert_after(imports[-1], settings),
+        ]
 
 
 def _width_sources(site: Site) -> list[tuple[str, int]]:
@@ -143,7 +170,11 @@ def _width_sources(site: Site) -> list[tuple[str, int]]:
             if weight and source.op == "placeholder" and shape and shape[axis] == site.width and not is_bias:
                 found.append((weight, axis))
         if facts(node).name == "multi_head_attention_forward":
-            found += [(facts(s).weight or "", -1) for s in facts(node).inputs if len(facts(s).shape or ()) == 2 and facts(s).weight][-1:]
+            found += [
+                (facts(s).weight or "", -1)
+                for s in facts(node).inputs
+                if len(facts(s).shape or ()) == 2 and facts(s).weight
+            ][-1:]
     return found
 
 
@@ -152,10 +183,15 @@ def _width(sites: list[Site], owners: list[str]) -> str:
     choices: dict[str, list[tuple[str, int]]] = {}
     for site, owner in zip(sites, owners, strict=True):
         prefix = f"{owner}." if owner else ""
-        choices.setdefault(owner, [(path.removeprefix(prefix), axis) for path, axis in _width_sources(site) if path.startswith(prefix)])
+        choices.setdefault(
+            owner, [(path.removeprefix(prefix), axis) for path, axis in _width_sources(site) if path.startswith(prefix)]
+        )
     for path, axis in choices[owners[0]]:
         if all((path, axis) in options for options in choices.values()):
-            steps = (f"[{part}]" if part.isdigit() else f".{part}" if part.isidentifier() else f"[{part!r}]" for part in path.split("."))
+            steps = (
+                f"[{part}]" if part.isdigit() else f".{part}" if part.isidentifier() else f"[{part!r}]"
+                for part in path.split(".")
+            )
             return f"self{''.join(steps)}.shape[{axis}]"
     raise NotInThisFile("no parameter of the block gives its width")
 
@@ -164,11 +200,9 @@ def _loop_layers(source: SourcePlan, site: Site) -> str:
     """The values that tell an inline site's layers apart, as the loop around it would list them."""
     placement, layer = source.placements[site], source.slots[site].layer
     key = next(name for name, value in placement.loop_keys().items() if value is layer)
+    known_in_init = {"self", "enumerate", "zip", "range", "len"}
     for loop in placement.method.file.ancestry(placement.statement):
-        if isinstance(loop, ast.For) and key in names(loop.target, ast.Store):
-            if names(loop.iter) <= {"self", "enumerate", "zip", "range", "len"}:
-                iterable = placement.method.file.text(loop.iter)
-                if isinstance(loop.target, ast.Name):
-                    return iterable
-                return f"[{key} for {placement.method.file.text(loop.target)} in {iterable}]"
+        if isinstance(loop, ast.For) and key in names(loop.target, ast.Store) and names(loop.iter) <= known_in_init:
+            target, iterable = map(placement.method.file.text, (loop.target, loop.iter))
+            return iterable if target == key else f"[{key} for {target} in {iterable}]"
     raise NotInThisFile("the loop over the layers depends on the arguments of forward")

@@ -79,7 +79,9 @@ def _rebuild(rewrite: Rewrite) -> FunctionType:
     new = _with_code(old, _compile(rewrite, old.__code__), _cells(old))
     for wrapper in reversed(wrappers):
         cells = _cells(wrapper)
-        cells |= {name: CellType(new) for name, cell in cells.items() if cell != CellType() and cell.cell_contents is old}
+        cells |= {
+            name: CellType(new) for name, cell in cells.items() if cell != CellType() and cell.cell_contents is old
+        }
         inner, old, new = new, wrapper, _with_code(wrapper, wrapper.__code__, cells)
         if hasattr(wrapper, "__wrapped__"):
             vars(new)["__wrapped__"] = inner
@@ -123,7 +125,11 @@ def restore(cls: type, rewrites: tuple[Rewrite, ...], extras: tuple[Any, ...]) -
 def swap_class(module: nn.Module, cls: type) -> None:
     old, module.__class__ = type(module), cls
     for name, value in vars(module).items():  # such as the forward that an offloading hook has put aside
-        if isinstance(value, MethodType) and value.__self__ is module and value.__func__ is getattr(old, value.__name__, None):
+        if (
+            isinstance(value, MethodType)
+            and value.__self__ is module
+            and value.__func__ is getattr(old, value.__name__, None)
+        ):
             vars(module)[name] = getattr(cls, value.__name__).__get__(module)
 
 

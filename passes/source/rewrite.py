@@ -59,8 +59,12 @@ class SourcePlan:
 
     def depends_on_training(self) -> bool:
         """Whether an edited method has an `if` on the training flag, and so may have paths that were not seen."""
-        tests = [n.test for tree in {m.tree for m in self.edits} for n in ast.walk(tree) if isinstance(n, ast.If | ast.IfExp)]
-        return any(isinstance(node, ast.Attribute) and node.attr == "training" for test in tests for node in ast.walk(test))
+        tests = [
+            n.test for tree in {m.tree for m in self.edits} for n in ast.walk(tree) if isinstance(n, ast.If | ast.IfExp)
+        ]
+        return any(
+            isinstance(node, ast.Attribute) and node.attr == "training" for test in tests for node in ast.walk(test)
+        )
 
 
 class SourcePlanner:
@@ -98,19 +102,25 @@ class SourcePlanner:
     def _place(self, all_sites: list[Site]) -> tuple[dict[Site, Placement], dict[Site, str | None]]:
         """Also finds, where one line of one module serves several layers, the variable that tells them apart."""
         placements = {site: sites.place(self.context, site) for site in all_sites}
-        groups, keys = defaultdict(list), {}
+        groups, keys = defaultdict(list), dict[Site, str | None]()
         for placement in placements.values():
             groups[placement.method.module, placement.statement].append(placement)
         for group in groups.values():
             key, weights = None, {placement.site.weight for placement in group}
             if len(weights) > 1:
                 options = [placement.loop_keys() for placement in group]
-                pairs = {k: {(o.get(k), p.site.weight) for o, p in zip(options, group, strict=True)} for k in options[0]}
+                pairs = {
+                    k: {(o.get(k), p.site.weight) for o, p in zip(options, group, strict=True)} for k in options[0]
+                }
                 telling = [k for k, seen in pairs.items() if len(seen) == len({value for value, _ in seen} - {None})]
                 key = min(telling, key=lambda k: len(pairs[k]), default=None)
                 if key is None:
                     if len({placement.call for placement in group}) == 1 or group[0].call.code in self.context.avoided:
-                        raise refusal(group[0].uses[0], "No local variable tells which layer this residual site is in.", "Loop over the layers, or over their numbers.")
+                        raise refusal(
+                            group[0].uses[0],
+                            "No local variable tells which layer this residual site is in.",
+                            "Loop over the layers, or over their numbers.",
+                        )
                     self.context.avoided.add(group[0].call.code)
                     return self._place(all_sites)
             reused = any(placement.uses_x_later() for placement in group)

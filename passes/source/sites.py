@@ -71,10 +71,16 @@ def place(context: Context, site: Site) -> Placement:
     first = min(uses[0], skip_step, key=lambda step: step.time)
     statement = _read_position(context, method, site, first, [*uses, skip_step])
     variables = _variables(context, method, site, first, statement, uses)
-    items = [ast.unparse(node) for node in context.holders(uses[0], site.x) if isinstance(node, ast.Subscript | ast.Attribute)]
+    items = [
+        ast.unparse(node)
+        for node in context.holders(uses[0], site.x)
+        if isinstance(node, ast.Subscript | ast.Attribute)
+    ]
     if not (variables or items):
         raise refusal(first, "The input of this residual site is not held in a variable.", "Assign it to one first.")
-    return Placement(site, call, method, uses, skip_step, statement, variables or ["branch_input"], (variables or items)[0])
+    return Placement(
+        site, call, method, uses, skip_step, statement, variables or ["branch_input"], (variables or items)[0]
+    )
 
 
 def _is_returned(site: Site, meeting: Call, feed: Step, skip: Step) -> bool:
@@ -105,7 +111,9 @@ def _is_alias(statement: ast.stmt, variables: list[str]) -> bool:
     return False
 
 
-def _variables(context: Context, method: Method, site: Site, first: Step, statement: ast.stmt, uses: list[Step]) -> list[str]:
+def _variables(
+    context: Context, method: Method, site: Site, first: Step, statement: ast.stmt, uses: list[Step]
+) -> list[str]:
     """The names that hold x just before `statement`, those that the branch uses first."""
     holding = [name for name, value in first.held.items() if value is site.x and name.isidentifier()]
     start, end = method.file.span(statement)[0], method.file.span(context.statements(first)[-1])[0]
@@ -129,7 +137,7 @@ def _skip_expression(context: Context, site: Site, step: Step) -> ast.expr | Non
     callees = list(step_of(site.path[0]).ancestry())
     if step not in callees[1:]:
         direct = [node for node in found if node in ast.iter_child_nodes(top)]
-        return (direct or found or [None])[-1]
+        return (direct or found)[-1] if found else None
     shared = any(step_of(user).within(step.call) is step for user in site.inputs if user in site.branch)
     if len(found) < 2 or not isinstance(top, ast.Call):
         return found[0] if found and not shared else None
@@ -153,7 +161,9 @@ def edit(context: Context, placement: Placement, connection: str) -> None:
     after_read = block[block.index(statement) :]
     closer = next((item for item in closing if item in after_read), None)
 
-    conditional = isinstance(closer, ast.If | ast.Try) and step_of(site.out).within(placement.call) is placement.skip_step
+    conditional = (
+        isinstance(closer, ast.If | ast.Try) and step_of(site.out).within(placement.call) is placement.skip_step
+    )
     outlives = conditional or placement.reused
     skip = connection.split(".")[1].removesuffix("mhc") + "skip" if outlives else "skip"
     while skip in names(method.tree) | names(method.tree, ast.Store) | set(method.code.co_varnames):
@@ -175,7 +185,9 @@ def edit(context: Context, placement: Placement, connection: str) -> None:
     if _is_alias(previous, [primary, skip]) and skip in names(previous, ast.Store):
         context.add(method, Edit(file.span(previous), (f"{primary}, {skip} = {connection}({primary}{terms})",)))
     else:
-        context.add(method, file.insert_before(statement, f"{primary}, {skip} = {connection}({placement.source}{terms})"))
+        context.add(
+            method, file.insert_before(statement, f"{primary}, {skip} = {connection}({placement.source}{terms})")
+        )
     window = after_read[: after_read.index(closer) + 1] if closer else after_read
     placement.rebound = [primary]
     for alias in aliases:
@@ -191,14 +203,18 @@ def _close(context: Context, placement: Placement, operand: ast.expr | None, ski
     top = context.syntax(step)
     if operand is None:
         if step.made[-1:] != [site.out] or len(site.path) > 1 or not isinstance(top, ast.expr):
-            raise refusal(step, "This helper holds a whole residual site and more.", "Write the site out in the method.")
+            raise refusal(
+                step, "This helper holds a whole residual site and more.", "Write the site out in the method."
+            )
         # A shared helper does the add, and cannot be edited. Take the branch's output back out of its result.
         return [file.wrap(top, f"{skip}.write(", f" - {skip}.u)")]
     plain = [facts(node).name for node in site.path] == ["add"] and step is step_of(site.out)
     match top:
         case ast.BinOp(left=left, right=right) if plain and operand in (left, right):
             return [Edit(file.span(top), (f"{skip}.write(", file.span(right if operand is left else left), ")"))]
-        case ast.AugAssign(target=target, value=value, op=op) if operand is target and (plain or file.text(target) != skip):
+        case ast.AugAssign(target=target, value=value, op=op) if operand is target and (
+            plain or file.text(target) != skip
+        ):
             start = f"{skip}.write(" if plain else f"{skip} {SYMBOLS[type(op)]} ("
             return [Edit(file.span(top), (f"{file.text(target)} = {start}", file.span(value), ")"))]
     edits = [Edit(file.span(operand), (skip,))]

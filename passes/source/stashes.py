@@ -5,12 +5,14 @@ the graph alone cannot tell the two uses apart.
 """
 
 import ast
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from mhc_compile.passes.capture import step_of
 from mhc_compile.passes.detect import Plan
-from mhc_compile.passes.facts import Facts, facts
+from mhc_compile.passes.facts import facts
 from mhc_compile.passes.source.context import Context
 
 
@@ -33,12 +35,16 @@ def mark_stashed_operands(plan: Plan) -> bool:
             if not isinstance(top, ast.BinOp | ast.AugAssign):
                 continue
             operands = (top.left, top.right) if isinstance(top, ast.BinOp) else (top.target, top.value)
-            for i, (operand, arg) in enumerate(zip(operands, node.args, strict=False)):
-                if arg in (site.out, *site.trunk) and _is_taken_from_a_list(operand) and operand not in context.inner_steps(step):
+            for i, (operand, arg) in enumerate(zip(operands, list[Any](node.args), strict=False)):
+                if (
+                    arg in (site.out, *site.trunk)
+                    and _is_taken_from_a_list(operand)
+                    and operand not in context.inner_steps(step)
+                ):
                     with node.graph.inserting_before(node):
                         stashed = node.graph.call_function(torch.clone, (arg,))
-                    own = {"name": "stashed", "index": facts(node).index - 0.5, "inputs": [arg], "idle": False}
-                    stashed.meta = {"step": step, "mhc": Facts(**vars(facts(arg)) | own)}  # type: ignore[arg-type]
+                    own = replace(facts(arg), name="stashed", index=facts(node).index - 0.5, inputs=[arg], idle=False)
+                    stashed.meta = {"step": step, "mhc": own}
                     node.update_arg(i, stashed)
                     facts(node).inputs, marked = node.all_input_nodes, True
     return marked

@@ -34,7 +34,9 @@ class File:
         self._found: dict[Any, ast.AST] = {}
 
     def span(self, node: Any) -> Span:
-        return self.line_starts[node.lineno - 1] + node.col_offset, self.line_starts[node.end_lineno - 1] + node.end_col_offset
+        return self.line_starts[node.lineno - 1] + node.col_offset, self.line_starts[
+            node.end_lineno - 1
+        ] + node.end_col_offset
 
     def text(self, node: ast.AST) -> str:
         start, end = self.span(node)
@@ -43,7 +45,7 @@ class File:
     @cached_property
     def _functions(self) -> dict[tuple[str, int], ast.FunctionDef]:
         found = [node for node in ast.walk(self.tree) if isinstance(node, ast.FunctionDef)]
-        return {(f.name, min(node.lineno for node in (f, *f.decorator_list))): f for f in found}
+        return {(f.name, min([f.lineno, *(decorator.lineno for decorator in f.decorator_list)])): f for f in found}
 
     def function(self, code: CodeType) -> ast.FunctionDef | None:
         return self._functions.get((code.co_name, code.co_firstlineno))
@@ -78,10 +80,10 @@ class File:
         fields = (value for _, value in ast.iter_fields(self.parents[statement]))
         return next(value for value in fields if isinstance(value, list) and statement in value)
 
-    def indent(self, statement: ast.AST) -> str | None:
+    def indent(self, statement: ast.stmt) -> str | None:
         """None if the statement shares its line with what comes before it."""
         start = self.span(statement)[0]
-        before = self.data[self.line_starts[statement.lineno - 1] : start].decode()  # type: ignore[attr-defined]
+        before = self.data[self.line_starts[statement.lineno - 1] : start].decode()
         return None if before.strip() else before
 
     def insert_before(self, statement: ast.stmt, code: str, rank: int = 0) -> Edit:
@@ -101,7 +103,9 @@ class File:
 
     def render(self, span: Span, edits: Iterable[Edit]) -> str:
         """The text of `span` with the edits applied."""
-        ordered = sorted(set(edits), key=lambda e: (e.span[0], e.span[0] != e.span[1], -e.span[1], -e.rank, repr(e.parts)))
+        ordered = sorted(
+            set(edits), key=lambda e: (e.span[0], e.span[0] != e.span[1], -e.span[1], -e.rank, repr(e.parts))
+        )
         starts, used = [edit.span[0] for edit in ordered], set[Edit]()
 
         def text(span: Span, active: frozenset[Edit]) -> str:

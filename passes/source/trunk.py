@@ -8,32 +8,12 @@ from torch import nn
 from torch.fx import Node
 
 from mhc_compile.passes.capture import Capture, step_of
-from mhc_compile.passes.facts import CASTS, NORMS, POINTWISE, RANDOM, REDUCTIONS, RESHAPES, facts
+from mhc_compile.passes.facts import facts
 from mhc_compile.passes.frames import Call, Step
+from mhc_compile.passes.source import each
 from mhc_compile.passes.source.context import Context, Method, common_call, refusal, step_in
 from mhc_compile.passes.source.sites import Placement
-from mhc_compile.passes.source.syntax import SYMBOLS, Edit, Span, names
-
-
-
-def _shortcut(ops: list[Node], wide: set[Node]) -> str | None:
-    """How `Streams.each` may run these ops. None if they are right on the wide tensor as they stand."""
-    kinds = {facts(node).name for node in ops} - {"item_of"}
-    others = [facts(source) for node in ops for source in facts(node).inputs if source not in wide]
-    if kinds & RANDOM:
-        return "random"
-    if kinds <= POINTWISE and all(other.scalar for other in others):
-        return None
-    if kinds <= RESHAPES | {"contiguous"}:
-        return "reshape"
-    reduces_rows = all(
-        (facts(node).shape or ())[:-1] == (facts(facts(node).inputs[0]).shape or ())[:-1]
-        and {-1, (-1,)} & {tuple(arg) if isinstance(arg, list) else arg for arg in (*node.args[1:], *node.kwargs.values())}
-        for node in ops
-        if facts(node).name in REDUCTIONS
-    )
-    by_channel = all(other.scalar or (len(other.shape or ()) == 1) for other in others)
-    return "rows" if kinds <= POINTWISE | NORMS | REDUCTIONS | CASTS and reduces_rows and by_channel else "loop"
+from mhc_compile.passes.source.syntax import Edit, names
 
 
 class TrunkEditor:
@@ -60,7 +40,7 @@ class TrunkEditor:
             raise refusal(steps[0], "The loop over these blocks is not in a method whose source is available.")
         consumers = [step_of(user) for user in self.sites[-1].end.users if step_of(user)]
         for call in methods:
-            if type(call.module).forward is not nn.Sequential.forward or any(s.within(call) for s in consumers):  # type: ignore[union-attr]
+            if call.code is not nn.Sequential.forward.__code__ or any(step.within(call) for step in consumers):
                 return call
         return methods[-1]
 
@@ -79,12 +59,13 @@ class TrunkEditor:
         self.name = name
         for site in self.sites:
             for step, ops in self._expressions(site.trunk):
-                ends = {source for node in ops for source in facts(node).inputs if source in self.wide} - set(ops)
-                how = _shortcut(ops, self.wide) or ("rows" if edit_everything else None)
-                if any((facts(node).shape or ())[-1:] != (site.width,) for node in (*ends, ops[-1])):
-                    how = "loop"
-                if how:
-                    self._each_stream(step, ops, how)
+                if how := each.mode(ops, self.wide, site.width, edit_everything):
+                    method = self.context.method(step.call)
+                    if method is None:
+                        raise refusal(step, "This op on the residual trunk is not in a method that can be edited.")
+                    self.context.add(
+                        method, each.edit(self.context, method, step, ops, self.wide, self.streams(method), how)
+                    )
         collapsed_at = self._collapse_at_end()
         for value in (*self.wide, self.sites[0].x):
             self._side_consumers(value, collapsed_at if value is self.sites[-1].end else None)
@@ -100,58 +81,7 @@ class TrunkEditor:
                 inner = self.context.inner_steps(step).values() if self.context.tree(step.call.code) else ()
                 yield step, [node for part in (*inner, step) for node in by_step.pop(part, ())]
 
-    def _each_stream(self, step: Step, ops: list[Node], how: str) -> None:
-        method = self.context.method(step.call)
-        if method is None:
-            raise refusal(step, "This op on the residual trunk is not in a method whose source is available.")
-        file, top, streams = method.file, self.context.syntax(step), self.streams(method)
-        own, inner = set(ops), self.context.inner_steps(step)
-        values = {source for node in ops for source in node.all_input_nodes if source in self.wide - own}
-        steps = [step, *(part for part in inner.values() if own & set(part.made))]
-        holders = [node for part in steps for value in values for node in self.context.holders(part, value)]
-        if not holders:
-            raise refusal(step, "This op on the residual trunk cannot be applied to each stream.", "Move it into a module.")
-        option = "" if how == "loop" else f', how="{how}"'
-        statement = self.context.statements(step)[-1]
-        if not isinstance(top, ast.AugAssign) and ops[-1].meta.get("mutates") and isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign) and (isinstance(statement, ast.Expr) or isinstance(top, ast.Subscript)):
-            return self._in_place(method, statement, holders[0], streams)
-        if isinstance(top, ast.AugAssign) and not isinstance(top.target, ast.Name):
-            return self._in_place(method, statement, holders[0], streams)
-        match top:
-            case ast.Call(func=function, args=[argument], keywords=[]) if holders == [argument]:
-                parts = (f"{streams}.each(", file.span(function), ", ", file.span(argument), f"{option})")
-                return self.context.add(method, Edit(file.span(top), parts, rank=1))
-        # Operands that do not come from the trunk are computed once, outside the lambda.
-        computed = [*(n for n, part in inner.items() if part.made), *(n for n in ast.walk(top) if isinstance(n, ast.Call))]
-        fixed = [n for n in dict.fromkeys(computed) if not any(file.contains(n, holder) for holder in holders)]
-        fixed = [n for n in fixed if not any(file.contains(other, n) for other in fixed + holders if other is not n)]
-        labels = {node: node.id if isinstance(node, ast.Name) else f"stream{i or ''}" for i, node in enumerate(holders)}
-        arguments = {label: node for node, label in labels.items()}
-        labels |= {node: f"operand{i or ''}" for i, node in enumerate(fixed)}
-
-        def with_labels(node: ast.AST) -> str:
-            return file.render(file.span(node), [Edit(file.span(n), (label,)) for n, label in labels.items()])
-
-        lead, body = "", with_labels(top)
-        if isinstance(top, ast.AugAssign):
-            lead, body = f"{file.text(top.target)} = ", f"{file.text(top.target)} {SYMBOLS[type(top.op)]} ({with_labels(top.value)})"
-        parameters = ", ".join([*arguments, *(labels[node] for node in fixed)])
-        pieces: list[str | Span] = [f"{lead}{streams}.each(lambda {parameters}: {body}"]
-        for node in arguments.values():
-            pieces += [", ", node.id if isinstance(node, ast.Name) else file.span(node)]
-        for i, node in enumerate(fixed):
-            pieces += [", " if i else ", shared=[", file.span(node), "]" if node is fixed[-1] else ""]
-        return self.context.add(method, Edit(file.span(top), (*pieces, f"{option})"), rank=1))
-
-    def _in_place(self, method: Method, statement: ast.stmt, holder: ast.expr, streams: str) -> None:
-        """Runs a statement such as `x[mask] += y` on a view of each stream."""
-        file = method.file
-        mentions = [node for node in ast.walk(statement) if isinstance(node, ast.expr) and ast.unparse(node) == ast.unparse(holder)]
-        body = file.render(file.span(statement), [Edit(file.span(node), ("stream",)) for node in mentions])
-        loop = f"for stream in {streams}.split({file.text(holder)}):\n{file.indent(statement)}    {body}"
-        self.context.add(method, Edit(file.span(statement), (loop,), rank=1))
-
-    def _side_consumers(self, value: Node, collapsed_at: int | None) -> None:
+    def _side_consumers(self, value: Node, collapsed_at: float | None) -> None:
         placement = self.opened.get(value)
         on_trunk = {*placement.site.inputs, placement.site.path[0]} if placement else set()
         uses = [(step_of(u), value in facts(u).inputs) for u in value.users if u not in self.wide and u not in on_trunk]
@@ -191,9 +121,11 @@ class TrunkEditor:
             return False
         file, first = placement.method.file, min(placement.uses[0].time, placement.skip_step.time)
         start = file.span(self.context.syntax(local))[0]
-        return local.time > first or (start >= file.span(placement.statement)[0] and local.time >= facts(placement.site.x).index)
+        return local.time > first or (
+            start >= file.span(placement.statement)[0] and local.time >= facts(placement.site.x).index
+        )
 
-    def _collapse_at_end(self) -> int | None:
+    def _collapse_at_end(self) -> float | None:
         """Returns the time from which the code holds the collapsed value."""
         end, call = self.sites[-1].end, self.loop
         method, made_by = self.context.method(call), step_in(call, step_of(end))
@@ -239,7 +171,9 @@ class TrunkEditor:
         method = self.context.method(self.loop)
         assert method is not None
         steps = [*self.loop.steps, *([self.loop.last] if self.loop.last else [])]
-        variables = {key for step in steps for key, value in step.held.items() if isinstance(value, Node) and value in self.wide}
+        variables = {
+            key for step in steps for key, value in step.held.items() if isinstance(value, Node) and value in self.wide
+        }
         for node in ast.walk(method.tree):
             match node:
                 case ast.Call(func=ast.Attribute(attr="append"), args=[kept]):
@@ -248,7 +182,9 @@ class TrunkEditor:
                     pass
                 case ast.AugAssign(op=ast.Add(), value=ast.Tuple(elts=[kept]) | ast.List(elts=[kept])):
                     pass
-                case ast.Assign(targets=[ast.Subscript() | ast.Attribute() as target], value=kept) if ast.unparse(target) not in variables:
+                case ast.Assign(targets=[ast.Subscript() | ast.Attribute() as target], value=kept) if (
+                    ast.unparse(target) not in variables
+                ):
                     pass
                 case ast.Return(value=ast.Name() as kept) if self.exit is None and _is_early(method, node):
                     pass

@@ -38,7 +38,9 @@ def test_pretrained_distilgpt2_starts_exact_and_its_streams_separate():
     assert watching.sites[-1]["spread"] > 1e-3
 
 
-@pytest.mark.parametrize("options", [{}, {"variant": "hc"}, {"variant": "single-pass"}, {"dynamic": False}, {"collapse": "learned"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"variant": "hc"}, {"variant": "single-pass"}, {"dynamic": False}, {"collapse": "learned"}], ids=str
+)
 def test_learns_and_every_routing_tensor_moves(options):
     model, inputs = mhc.transform(llama(), **options), tokens()
     start = {name: p.detach().clone() for name, p in mhc.routing_parameters(model)}
@@ -77,7 +79,9 @@ def test_labels_hidden_states_and_any_shape():
     for batch, length in (1, 2), (4, 4), (3, 32):
         ids = tokens(batch, length)["input_ids"]
         output = model(ids, labels=ids, output_hidden_states=True)
-        assert torch.allclose(output.loss, nn.functional.cross_entropy(output.logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()))
+        assert torch.allclose(
+            output.loss, nn.functional.cross_entropy(output.logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+        )
         assert [state.shape for state in output.hidden_states] == [(batch, length, 32)] * 3
 
 
@@ -106,7 +110,8 @@ def test_deepcopy_is_independent(name):
 def test_pickle_into_a_new_process(tmp_path):
     model, inputs = converted("gpt2", layers=[0]), tokens()
     (tmp_path / "model").write_bytes(pickle.dumps((model, inputs, model(**inputs).logits.detach())))
-    script = "import pickle, sys; m, i, want = pickle.load(open(sys.argv[1], 'rb')); assert m(**i).logits.allclose(want, atol=1e-6)"
+    script = "import pickle, sys; m, i, want = pickle.load(open(sys.argv[1], 'rb'))\n"
+    script += "assert m(**i).logits.allclose(want, atol=1e-6)"
     subprocess.run([sys.executable, "-c", script, tmp_path / "model"], check=True)
 
 
@@ -131,7 +136,9 @@ def test_gradient_checkpointing(name, variant, reentrant):
     assert_same(*results, 1e-6)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral", "deepseek_v3", "qwen2_moe", "bert", "t5", "mamba", "toy_moe", "swin"])
+@pytest.mark.parametrize(
+    "name", ["llama", "gpt2", "mixtral", "deepseek_v3", "qwen2_moe", "bert", "t5", "mamba", "toy_moe", "swin"]
+)
 def test_on_the_meta_device(name):
     with torch.device("meta"):
         model = zoo.ZOO[name].build()
@@ -170,11 +177,15 @@ def test_the_weights_are_not_copied_and_the_probe_leaves_no_trace():
     assert all(model.get_parameter(name).data_ptr() == address for name, address in addresses.items())
 
 
-@pytest.mark.parametrize("cast", [nn.Module.half, nn.Module.bfloat16, lambda m: m.to("cpu", torch.bfloat16), lambda m: m.double().half()])
+@pytest.mark.parametrize(
+    "cast", [nn.Module.half, nn.Module.bfloat16, lambda m: m.to("cpu", torch.bfloat16), lambda m: m.double().half()]
+)
 def test_routing_stays_fp32(cast):
     model = converted("llama", collapse="learned")
     before = {name: p.detach().clone() for name, p in mhc.routing_parameters(model)}
-    assert all(p.dtype == torch.float32 and torch.equal(p, before[name]) for name, p in mhc.routing_parameters(cast(model)))
+    assert all(
+        p.dtype == torch.float32 and torch.equal(p, before[name]) for name, p in mhc.routing_parameters(cast(model))
+    )
     model.load_state_dict({name: value.bfloat16() for name, value in model.state_dict().items()}, assign=True)
     assert {p.dtype for _, p in mhc.routing_parameters(model)} == {torch.float32}
 
@@ -186,7 +197,16 @@ def test_a_second_transform_is_an_error():
 
 @pytest.mark.parametrize(
     "options",
-    [{"streams": 9}, {"streams": 2.0}, {"sinkhorn_iters": 0}, {"variant": "x"}, {"recompute": 0}, {"mix_top_k": 5}, {"layers": [2]}, {"layers": []}],
+    [
+        {"streams": 9},
+        {"streams": 2.0},
+        {"sinkhorn_iters": 0},
+        {"variant": "x"},
+        {"recompute": 0},
+        {"mix_top_k": 5},
+        {"layers": [2]},
+        {"layers": []},
+    ],
     ids=str,
 )
 def test_a_bad_option_is_named(options):

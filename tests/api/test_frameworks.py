@@ -22,7 +22,13 @@ def test_trainer_resumes(tmp_path):
     def train(seed, resume):
         model = randomise(converted("llama"), seed)
         settings = transformers.TrainingArguments(
-            tmp_path, max_steps=4, save_steps=2, per_device_train_batch_size=2, learning_rate=1e-2, report_to=[], use_cpu=True
+            tmp_path,
+            max_steps=4,
+            save_steps=2,
+            per_device_train_batch_size=2,
+            learning_rate=1e-2,
+            report_to=[],
+            use_cpu=True,
         )
         transformers.Trainer(model, settings, train_dataset=data).train(resume)
         return dict(model.named_parameters())
@@ -40,7 +46,9 @@ def test_lora_trains_and_saves_the_routing(tmp_path, collapse):
     before = [site.connection.phi.detach().clone() for site in mhc.report(model).sites]
     model(**inputs, labels=inputs["input_ids"]).loss.backward()
     torch.optim.Adam(mhc.param_groups(model), 1e-2).step()
-    assert not any(torch.equal(site.connection.phi, old) for site, old in zip(mhc.report(model).sites, before, strict=True))
+    assert not any(
+        torch.equal(site.connection.phi, old) for site, old in zip(mhc.report(model).sites, before, strict=True)
+    )
     model.save_pretrained(tmp_path)
     want = model(**inputs).logits
     again = peft.PeftModel.from_pretrained(mhc.transform(llama(), collapse=collapse), tmp_path)
@@ -70,7 +78,9 @@ def data_parallel():
     model, replays, write = shard(copy.deepcopy(whole)), [], ops.write_streams
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ops, "write_streams", lambda x, ys, *rest: replays.append(len(ys)) or write(x, ys, *rest))
-        assert_same({name: grad.full_tensor() for name, grad in gradients(model, model(own, labels=own).loss).items()}, want)
+        assert_same(
+            {name: grad.full_tensor() for name, grad in gradients(model, model(own, labels=own).loss).items()}, want
+        )
     assert max(replays) == 3  # the group spans two sharded blocks
 
     low = copy.deepcopy(whole).bfloat16()

@@ -14,7 +14,9 @@ def test_the_numbers_follow_their_definitions(variant):
     model, streams = converted("toy_looped", variant=variant, sinkhorn_iters=2), []
     sites = mhc.report(model).sites
     for connection in {site.connection for site in sites}:
-        connection.register_forward_hook(lambda _, args, out: streams.append(out[1].streams[..., :128].unflatten(-1, (4, 32))))
+        connection.register_forward_hook(
+            lambda _, args, out: streams.append(out[1].streams[..., :128].unflatten(-1, (4, 32)))
+        )
     with mhc.monitor(model) as watching:
         for _ in range(2):
             streams.clear()
@@ -27,7 +29,9 @@ def test_the_numbers_follow_their_definitions(variant):
         assert row["composite_forward_gain"] == pytest.approx(product.sum(-1).abs().amax(-1).mean().item(), rel=1e-4)
         assert row["write"] == pytest.approx(write.mean((0, 1)).tolist(), abs=1e-5)
     assert watching.sites[0]["spread"] == 0 < watching.sites[1]["spread"]
-    assert json.loads(json.dumps(watching.scalars()))["mhc/sinkhorn_error"] == max(row["sinkhorn_error"] for row in watching.sites)
+    assert json.loads(json.dumps(watching.scalars()))["mhc/sinkhorn_error"] == max(
+        row["sinkhorn_error"] for row in watching.sites
+    )
 
 
 @pytest.mark.parametrize("how", ["eager", "checkpointed", "compiled"])

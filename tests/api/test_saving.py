@@ -34,7 +34,9 @@ def test_round_trip(tmp_path, name, options, dtype):
     again = mhc.from_pretrained(tmp_path)
     assert again.state_dict().keys() == model.state_dict().keys()
     assert all(torch.equal(value, again.state_dict()[key]) for key, value in model.state_dict().items())
-    assert oracle.error(main_output(again(**inputs)), main_output(model(**inputs))) < (1e-6 if dtype == torch.float32 else 1e-2)
+    assert oracle.error(main_output(again(**inputs)), main_output(model(**inputs))) < (
+        1e-6 if dtype == torch.float32 else 1e-2
+    )
     again.save_pretrained(tmp_path / "again")
     assert mhc.report(mhc.from_pretrained(tmp_path / "again")).options == mhc.report(model).options
 
@@ -72,7 +74,9 @@ def test_a_plain_model_with_the_same_config_object_saves_as_before(tmp_path):
         mhc.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("options", [{"sinkhorn_iters": 3}, {"variant": "single-pass"}, {"collapse": "sum"}, {"eps": 1e-6}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"sinkhorn_iters": 3}, {"variant": "single-pass"}, {"collapse": "sum"}, {"eps": 1e-6}], ids=str
+)
 def test_other_options_are_refused_before_any_routing_is_loaded(tmp_path, options):
     saved, model = converted("llama"), mhc.transform(build("llama"), **options)
     with pytest.raises(mhc.CheckpointMismatch, match=next(iter(options))):

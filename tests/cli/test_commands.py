@@ -13,7 +13,10 @@ def test_plan(run):
     plan = json.loads(run("plan", gpt.__file__, "--ranks", 2, "--schedule", "zbv", "--json", "--plot", "plan.png")[1])
     assert [stage["layers"] for stage in plan["stages"]] == [[0], [1], [2], [3]] and Path("plan.png").exists()
     assert "predicted bubble" in run("plan", gpt.__file__)[1]
-    assert run("plan", gpt.__file__, "--ranks", 5) == (1, "error: 1f1b on 5 ranks makes 5 stages, and the model has only 4 layers.\n")
+    assert run("plan", gpt.__file__, "--ranks", 5) == (
+        1,
+        "error: 1f1b on 5 ranks makes 5 stages, and the model has only 4 layers.\n",
+    )
 
 
 def test_bench(run):

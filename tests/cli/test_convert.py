@@ -25,7 +25,10 @@ def check_written(path, config=None, **options):
     """The file builds, at a size of its own, what `transform` does."""
     config = config or {"n_layer": 3, "width": 24, "n_head": 2}
     written = runpy.run_path(str(path))
-    model, reference = written["GPT"](written["GPTConfig"](**config)), mhc.transform(gpt.GPT(gpt.GPTConfig(**config)), **options)
+    model, reference = (
+        written["GPT"](written["GPTConfig"](**config)),
+        mhc.transform(gpt.GPT(gpt.GPTConfig(**config)), **options),
+    )
     for site, expected in zip(mhc.report(model).sites, mhc.report(reference).sites, strict=True):
         assert (site.name, site.layer, site.group) == (expected.name, expected.layer, expected.group)
         assert torch.equal(site.connection.bias, expected.connection.bias)
@@ -77,7 +80,9 @@ def test_blocks_from_a_neighbouring_file(run, package, tmp_path):
     folder, module = Path(f"project{package}"), f"parts{package}"
     folder.mkdir()
     (folder / f"{module}.py").write_text(BLOCKS)
-    (folder / "model.py").write_text(f"import torch\nfrom torch import Tensor, nn\n\nfrom {'.' * package}{module} import Block, GPTConfig\n\n\n{ROOT}")
+    (folder / "model.py").write_text(
+        f"import torch\nfrom torch import Tensor, nn\nfrom {'.' * package}{module} import Block, GPTConfig\n\n\n{ROOT}"
+    )
     if package:
         (folder / "__init__.py").touch()
     code, out = run(folder / "model.py")
@@ -89,23 +94,33 @@ def test_blocks_from_a_neighbouring_file(run, package, tmp_path):
 @pytest.mark.parametrize(
     "expression",
     [
-        *(f"LanguageModel({name})" for name in ("InplaceBlock", "DeepNormBlock", "SkipFirstParallelBlock", "MoEBlock", "wrapped_block")),
+        *(
+            f"LanguageModel({name})"
+            for name in ("InplaceBlock", "DeepNormBlock", "SkipFirstParallelBlock", "MoEBlock", "wrapped_block")
+        ),
         *("InlineModel()", "LoopedModel()", "InjectingModel()", "DeferredModel(DeferredBlock)"),
         *("LanguageModel(InlineNorm)", "LanguageModel(TrainingArm)", "Pairs()", "Indexed()", "Taps()"),
     ],
 )
 def test_idioms_are_written_into_the_classes(run, expression):
     idioms = Path(test_idioms.__file__).read_text()
-    Path("zoo.py").write_text(Path(zoo.__file__).read_text() + "\n\n" + idioms[idioms.index("def residual(") : idioms.index("BLOCKS = ")])
+    Path("zoo.py").write_text(
+        Path(zoo.__file__).read_text() + "\n\n" + idioms[idioms.index("def residual(") : idioms.index("BLOCKS = ")]
+    )
     code, out = run("zoo.py", "--build", expression)
     assert code == 0 and "calls mhc.transform" not in out, out
     lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--output-format", "json"]
-    before, after = (sorted(e["code"] for e in json.loads(subprocess.run([*lint, f], capture_output=True).stdout)) for f in ("zoo.py", "zoo_mhc.py"))
+    before, after = (
+        sorted(e["code"] for e in json.loads(subprocess.run([*lint, f], capture_output=True).stdout))
+        for f in ("zoo.py", "zoo_mhc.py")
+    )
     assert after == before
 
 
 def test_a_library_model_and_a_model_that_takes_floats(run):
-    Path("hub.py").write_text("import transformers\n\n\ndef make():\n    return transformers.GPT2LMHeadModel.from_pretrained('plain')\n")
+    Path("hub.py").write_text(
+        "import transformers\n\n\ndef make():\n    return transformers.GPT2LMHeadModel.from_pretrained('plain')\n"
+    )
     build("gpt2").save_pretrained("plain")
     assert run("hub.py")[0] == 0
     assert len(mhc.report(runpy.run_path("hub_mhc.py")["make"]()).sites) == 4
@@ -150,7 +165,13 @@ def test_only_its_own_unedited_output_is_replaced(run):
         (b"import not_installed\n", [], "model.py:1: running the file raised ModuleNotFoundError"),
         (b"import sys\nsys.exit(0)\n", [], "SystemExit"),
         (GPT.replace("x + ", "").encode(), [], "no residual site"),
-        (GPT.replace("GPT(nn.Module):\n    def __init__(self, ", "GPT(nn.Module):\n    def __init__(self, k, ").encode(), [], '--build "GPT(k=..., config=...)"'),
+        (
+            GPT.replace(
+                "GPT(nn.Module):\n    def __init__(self, ", "GPT(nn.Module):\n    def __init__(self, k, "
+            ).encode(),
+            [],
+            '--build "GPT(k=..., config=...)"',
+        ),
         ((GPT + "\na, b = GPT(GPTConfig()), GPT(GPTConfig())\n").encode(), [], '--build "b"'),
         (GPT.encode(), ["--build", "GPTConfig()"], "not a torch.nn.Module"),
         (GPT.encode(), ["--build", "GPT("], "SyntaxError"),
@@ -167,4 +188,7 @@ def test_a_bad_file_is_a_short_error_and_no_output(run, content, flags, message)
 
 
 def test_the_help_says_that_the_file_is_executed(run):
-    assert all("executed" in run(*command, "--help")[1] for command in ([], ["convert"], ["inspect"], ["plan"], ["bench"], ["compare"]))
+    assert all(
+        "executed" in run(*command, "--help")[1]
+        for command in ([], ["convert"], ["inspect"], ["plan"], ["bench"], ["compare"])
+    )

@@ -38,7 +38,11 @@ def check(x, parameters, kernels, iters=20, grad=None, tolerance=1e-4):
     results = []
     for exact in False, True:
         leaves = [(t.double() if exact else t).detach().requires_grad_() for t in (x, *parameters)]
-        out = oracle.stack(leaves[0], [(*leaves[1:], torch.tanh)], sinkhorn_iters=iters) if exact else site(leaves[0], leaves[1:], kernels, iters)
+        out = (
+            oracle.stack(leaves[0], [(*leaves[1:], torch.tanh)], sinkhorn_iters=iters)
+            if exact
+            else site(leaves[0], leaves[1:], kernels, iters)
+        )
         grad = torch.randn_like(out) if grad is None else grad
         results.append(dict(enumerate([out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))])))
     assert_same(*results, tolerance)
@@ -142,7 +146,11 @@ def test_new_lengths_generate_no_new_kernels():
 
     sources = {
         generate.source(kernel)
-        for kernel in {launch.kernel for i in range(50) for launch in survey.launches(Spec(), 4096, torch.bfloat16, tokens=1 + 7 * i * i)}
+        for kernel in {
+            launch.kernel
+            for i in range(50)
+            for launch in survey.launches(Spec(), 4096, torch.bfloat16, tokens=1 + 7 * i * i)
+        }
     }
     assert len(sources) <= 20  # ten kernels, in a small and a large tiling
     assert all('do_not_specialize=["T"' in source and "atomic_" not in source for source in sources)
@@ -191,7 +199,9 @@ def test_more_than_2_to_the_31_elements():
     results = []
     for part in x, x[-300:].clone():
         out = site(part.requires_grad_(), parameters, "triton")
-        results.append({"out": out[-300:].float(), "dx": torch.autograd.grad(out, part, out.detach())[0][-300:].float()})
+        results.append(
+            {"out": out[-300:].float(), "dx": torch.autograd.grad(out, part, out.detach())[0][-300:].float()}
+        )
     assert_same(*results, 2e-2)
 
 

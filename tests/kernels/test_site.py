@@ -95,7 +95,9 @@ def test_every_variant(kernels, mode, variant, dynamic):
     check(spec, tokens=5, mode=mode, norm="" if spec.single_pass else "rms")
 
 
-@pytest.mark.parametrize("options", [{"eps": 1e-2}, {"mix_tanh": True}, {"mix_top_k": 2}, {"mix_top_k": 3, "eps": 1e-2}])
+@pytest.mark.parametrize(
+    "options", [{"eps": 1e-2}, {"mix_tanh": True}, {"mix_top_k": 2}, {"mix_top_k": 3, "eps": 1e-2}]
+)
 @pytest.mark.parametrize("streams", [4, 5])
 def test_mix_options(kernels, options, streams):
     check(Spec(streams, sinkhorn_iters=3, kernels=kernels, **options), tokens=5, depth=2)

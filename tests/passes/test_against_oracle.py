@@ -6,7 +6,7 @@ from torch import fx, nn
 
 import mhc_compile as mhc
 from examples.gpt import GPT, GPTConfig
-from mhc_compile.passes.capture import main_output, output_tensors
+from mhc_compile.passes.capture import main_output
 from tests import oracle
 from tests.helpers import DEVICE, assert_same, build, gradients, randomise
 from tests.zoo import ZOO
@@ -52,7 +52,9 @@ def check(route, options, dtype=torch.float64, tolerance=1e-9):
     got, want = run(tokens), by_hand(plain, twins, tokens, options)
     weights = torch.randn_like(got)
     expected = gradients(plain, (want * weights).sum())
-    expected |= {f"{s.name}.{name}": p.grad for s, twin in zip(sites, twins, strict=True) for name, p in twin.named_parameters()}
+    expected |= {
+        f"{s.name}.{name}": p.grad for s, twin in zip(sites, twins, strict=True) for name, p in twin.named_parameters()
+    }
     assert_same({"output": got} | gradients(model, (got * weights).sum()), {"output": want} | expected, tolerance)
 
 
@@ -86,7 +88,19 @@ def test_on_the_triton_kernels(route):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "bert", "opt", "gptj", "t5", "toy_deepnorm", "toy_functional_add", "toy_inplace", "toy_inject", "toy_looped"]
+    "name",
+    [
+        "llama",
+        "bert",
+        "opt",
+        "gptj",
+        "t5",
+        "toy_deepnorm",
+        "toy_functional_add",
+        "toy_inplace",
+        "toy_inject",
+        "toy_looped",
+    ],
 )
 def test_an_exported_graph_converts_like_its_source(name):
     inputs = ZOO[name].inputs() | ({"use_cache": False} if name in ("llama", "opt", "gptj", "t5") else {})
@@ -97,8 +111,13 @@ def test_an_exported_graph_converts_like_its_source(name):
 
 @pytest.mark.parametrize("strict", [True, False])
 def test_a_converted_model_exports_and_the_export_trains(strict):
-    model, tokens = randomise(mhc.transform(gpt(), (torch.zeros(1, 5, dtype=torch.long, device=DEVICE),))), torch.randint(256, (3, 5), device=DEVICE)
+    model, tokens = (
+        randomise(mhc.transform(gpt(), (torch.zeros(1, 5, dtype=torch.long, device=DEVICE),))),
+        torch.randint(256, (3, 5), device=DEVICE),
+    )
     program = torch.export.export(model, (tokens,), dynamic_shapes=({0: torch.export.Dim("batch")},), strict=strict)
     exported = program.module()
-    assert_same(gradients(exported, exported(tokens[:2]).square().sum()), gradients(model, model(tokens[:2]).square().sum()))
+    assert_same(
+        gradients(exported, exported(tokens[:2]).square().sum()), gradients(model, model(tokens[:2]).square().sum())
+    )
     assert oracle.error(program.run_decompositions().module()(tokens), model(tokens)) < 1e-12

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import mhc_compile as mhc
-from mhc_compile.passes.fuse import fuse
 from mhc_compile.passes.capture import main_output, output_tensors
+from mhc_compile.passes.fuse import fuse
 from tests import oracle
 from tests.helpers import assert_same, build, converted, gradients, llama, randomise
 from tests.zoo import Block, LanguageModel, MoEBlock, tokens
@@ -34,12 +34,21 @@ def fused_like_eager(model, inputs, **settings):
 
 
 def test_all_15_inner_boundaries_of_an_8_layer_llama_fuse():
-    assert fused_like_eager(randomise(mhc.transform(llama(8))), tokens() | {"use_cache": False}, fullgraph=True) == [(15, 16)]
+    assert fused_like_eager(randomise(mhc.transform(llama(8))), tokens() | {"use_cache": False}, fullgraph=True) == [
+        (15, 16)
+    ]
 
 
 @pytest.mark.parametrize(
     ("name", "counts"),
-    [("gpt2", (3, 4)), ("gemma2", (3, 4)), ("bert", (0, 0)), ("gpt_neox", (1, 0)), ("opt", (0, 4)), ("toy_deepnorm", (0, 0))],
+    [
+        ("gpt2", (3, 4)),
+        ("gemma2", (3, 4)),
+        ("bert", (0, 0)),
+        ("gpt_neox", (1, 0)),
+        ("opt", (0, 4)),
+        ("toy_deepnorm", (0, 0)),
+    ],
 )
 def test_other_layouts_stay_right(name, counts):
     assert fused_like_eager(converted(name), tokens(), fullgraph=True) == [counts]

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import mhc_compile as mhc
 from mhc_compile.passes.capture import output_tensors
 from tests import oracle, zoo
-from tests.helpers import assert_same, build, gradients, llama, randomise
+from tests.helpers import assert_same, gradients, llama, randomise
 from tests.zoo import WIDTH, Attention, Block, LanguageModel, Residual, mlp, tokens
 
 
@@ -246,7 +246,9 @@ class WholeStackSkip(LanguageModel):
 
 class Flat(nn.Sequential):
     def __init__(self):
-        super().__init__(nn.Embedding(zoo.VOCAB, WIDTH), Block(), Block(), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH))
+        super().__init__(
+            nn.Embedding(zoo.VOCAB, WIDTH), Block(), Block(), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH)
+        )
 
 
 class FusedNorm(nn.LayerNorm):
@@ -271,7 +273,18 @@ BLOCKS = {
     TrainingArm: 4, TrunkDropout: 4, InlineNorm: 4, LongInlineNorm: 4, LearnedSkip: 4, SplitParallel: 2, Transposes: 4,
     ReusesInput: 4, Masks: 4, Dicts: 2, sequential_block: 4,
 }  # fmt: skip
-MODELS = {Reinjects: 4, UNet: 8, Taps: 4, Indexed: 4, Pairs: 6, Checkpoints: 4, Chained: 4, LoneHead: 4, WholeStackSkip: 4, Flat: 4}
+MODELS = {
+    Reinjects: 4,
+    UNet: 8,
+    Taps: 4,
+    Indexed: 4,
+    Pairs: 6,
+    Checkpoints: 4,
+    Chained: 4,
+    LoneHead: 4,
+    WholeStackSkip: 4,
+    Flat: 4,
+}
 CASES = {block.__name__: (lambda block=block: LanguageModel(block), sites) for block, sites in BLOCKS.items()}
 CASES |= {model.__name__: (model, sites) for model, sites in MODELS.items()}
 CASES["FusedAdd"] = (lambda: zoo.DeferredModel(FusedAddBlock), 4)
@@ -296,7 +309,11 @@ def test_converts_and_starts_exact_in_both_modes(name, variant):
 
 @pytest.mark.parametrize(
     ("model", "reason"),
-    [(LoneHead, "a lone residual"), (Reinjects, "adds an earlier state"), (zoo.ZOO["toy_adapter"].build, "inside the branch")],
+    [
+        (LoneHead, "a lone residual"),
+        (Reinjects, "adds an earlier state"),
+        (zoo.ZOO["toy_adapter"].build, "inside the branch"),
+    ],
 )
 def test_the_report_says_what_was_left_alone(model, reason):
     report = mhc.report(mhc.transform(model()))
@@ -310,7 +327,9 @@ def test_chosen_layers(make, layers):
     model, inputs = make().eval(), tokens()
     want, count = output_tensors(model(**inputs))[0], len(mhc.report(mhc.transform(make())).sites) // 2
     report = mhc.report(mhc.transform(model, layers=layers))
-    assert {site.layer for site in report.sites} == set(range(count)[layers] if isinstance(layers, slice) else (i % count for i in layers))
+    assert {site.layer for site in report.sites} == set(
+        range(count)[layers] if isinstance(layers, slice) else (i % count for i in layers)
+    )
     assert oracle.error(output_tensors(model(**inputs))[0], want) < 1e-5
 
 
@@ -384,7 +403,9 @@ def test_a_refused_model_is_left_as_it_was(make, message):
     before = [(module, type(module), set(vars(module)), dict(module._forward_hooks)) for module in model.modules()]
     with pytest.raises(mhc.UnsupportedModel, match=message):
         mhc.transform(model)
-    assert [(module, type(module), set(vars(module)), dict(module._forward_hooks)) for module in model.modules()] == before
+    assert [
+        (module, type(module), set(vars(module)), dict(module._forward_hooks)) for module in model.modules()
+    ] == before
 
 
 def test_a_model_with_its_own_hyper_connections_is_recognised():
@@ -392,5 +413,3 @@ def test_a_model_with_its_own_hyper_connections_is_recognised():
 
     with pytest.raises(mhc.AlreadyConverted, match="of its own"):
         mhc.transform(tiny_model(transformers.DeepseekV4ForCausalLM))
-
-

@@ -47,7 +47,9 @@ def test_32_sites_keep_under_2_5_widths_and_match_the_prediction(backend):
 def test_only_one_copy_of_the_streams_a_group_stays_alive_and_no_branch_reruns(size, alive):
     model, storages, calls = randomise(mhc.transform(GPT(GPTConfig(width=16)), recompute=size)), [], []
     for site in mhc.report(model).sites:
-        site.connection.register_forward_hook(lambda _, args, out: storages.append(weakref.ref(out[1].streams.untyped_storage())))
+        site.connection.register_forward_hook(
+            lambda _, args, out: storages.append(weakref.ref(out[1].streams.untyped_storage()))
+        )
     model.blocks[0].attn.register_forward_hook(lambda *_: calls.append(1))
     gc.disable()
     try:

@@ -62,7 +62,9 @@ def test_dropout_is_drawn_as_in_the_original(name):
     assert oracle.error(*outputs) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "t5", "bloom", "gptj", "mamba", "swin", "xlnet", "vit", "whisper"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "llama", "bert", "t5", "bloom", "gptj", "mamba", "swin", "xlnet", "vit", "whisper"]
+)
 @pytest.mark.parametrize("return_dict", [True, False])
 def test_hidden_states_keep_their_shape_and_start(name, return_dict):
     model, inputs = build(name), ZOO[name].inputs() | {"output_hidden_states": True, "return_dict": return_dict}

@@ -33,14 +33,18 @@ def plain(name, layers):
     if name == "gpt2":
         return transformers.GPT2LMHeadModel(transformers.GPT2Config(**zoo.GPT | {"n_layer": layers}))
     if name == "moe":
-        config = transformers.MixtralConfig(**zoo.GQA | zoo.LOCAL_MOE | {"num_hidden_layers": layers}, experts_implementation="eager")
+        config = transformers.MixtralConfig(
+            **zoo.GQA | zoo.LOCAL_MOE | {"num_hidden_layers": layers}, experts_implementation="eager"
+        )
         return transformers.MixtralForCausalLM(config)
     if name == "bert":
         return transformers.BertForMaskedLM(transformers.BertConfig(**zoo.TEXT | {"num_hidden_layers": layers}))
     if name == "gpt":
         return GPT(GPTConfig(n_layer=layers, width=16))
     model = zoo.ZOO[name].build()
-    model.blocks = nn.ModuleList(type(model.blocks[0])() for _ in range(layers // 2 if name == "toy_looped" else layers))
+    model.blocks = nn.ModuleList(
+        type(model.blocks[0])() for _ in range(layers // 2 if name == "toy_looped" else layers)
+    )
     return model
 
 
@@ -51,7 +55,10 @@ def converted(name, depth=4, **options):
 def batch(name, size=8, length=6):
     tokens, target = torch.randint(3, 90, (2, size, length), generator=torch.Generator().manual_seed(length))
     if name in ("llama", "gpt2", "moe", "bert"):
-        return {"input_ids": tokens, "attention_mask": (torch.arange(length) >= torch.arange(size)[:, None] % 3).long()}, target
+        return {
+            "input_ids": tokens,
+            "attention_mask": (torch.arange(length) >= torch.arange(size)[:, None] % 3).long(),
+        }, target
     return {"tokens" if name == "gpt" else "input_ids": tokens}, target
 
 
@@ -62,7 +69,9 @@ def loss_fn(logits, target):
 def check(model, name, schedule, microbatches=4, lengths=(6,), **settings):
     model = copy.deepcopy(model)
     whole = copy.deepcopy(model)
-    pipe = mhc.pipeline(model, batch(name)[0], schedule=schedule, microbatches=microbatches, loss_fn=loss_fn, **settings)
+    pipe = mhc.pipeline(
+        model, batch(name)[0], schedule=schedule, microbatches=microbatches, loss_fn=loss_fn, **settings
+    )
     for length in lengths:
         inputs, target = batch(name, length=length)
         want = loss_fn(main_output(whole(**inputs)), target)
@@ -73,7 +82,9 @@ def check(model, name, schedule, microbatches=4, lengths=(6,), **settings):
         assert_same(got, {key: expected[key] for key in got}, 1e-5)  # transformers takes its norms in fp32
         assert abs(pipe.evaluate(target=target, **inputs) - want) < 1e-9
     assert abs(pipe.clip_grad_norm_(1e-3) / nn.utils.clip_grad_norm_(whole.parameters(), 1e-3) - 1) < 1e-6
-    assert_same({key: model.get_parameter(key).grad for key in got}, {key: whole.get_parameter(key).grad for key in got}, 1e-5)
+    assert_same(
+        {key: model.get_parameter(key).grad for key in got}, {key: whole.get_parameter(key).grad for key in got}, 1e-5
+    )
     assert dist.get_world_size() == 1 or len(got) < len(expected) or name == "toy_looped"
     return pipe
 
@@ -101,7 +112,12 @@ def every_cut():
 def other_models():
     for name in "toy_inline", "toy_inject", "toy_looped", "bert":
         check(converted(name), name, "1f1b")
-    for options in {"variant": "single-pass"}, {"variant": "hc", "collapse": "learned"}, {"streams": 1}, {"layers": [1, 2]}:
+    for options in (
+        {"variant": "single-pass"},
+        {"variant": "hc", "collapse": "learned"},
+        {"streams": 1},
+        {"layers": [1, 2]},
+    ):
         check(converted("gpt2", **options), "gpt2", "1f1b" if "layers" in options else "zbv")
     checkpointed = converted("llama").train()
     checkpointed.gradient_checkpointing_enable()
@@ -131,7 +147,13 @@ def work_and_traffic():
         for i, block in enumerate(model.blocks):
             block.mlp.register_forward_hook(lambda *_, i=i, seen=seen: seen.update([i]))
         with pytest.MonkeyPatch.context() as patch:
-            spy(patch, schedules, "_batch_p2p", seen, lambda sends: sum(s.tensor.nbytes for s in sends if s.op is dist.isend))
+            spy(
+                patch,
+                schedules,
+                "_batch_p2p",
+                seen,
+                lambda sends: sum(s.tensor.nbytes for s in sends if s.op is dist.isend),
+            )
             spy(patch, ops, "open_site_backward", seen, lambda *_: 1)
             spy(patch, ops, "write_streams", seen, lambda x, ys, hs, after, text: after is not None)
             pipe.step(target=target, **inputs)
@@ -164,7 +186,9 @@ def from_the_meta_device():
     assert abs(losses[0] - torch.tensor(zoo.VOCAB).log()) < 0.2
 
 
-@pytest.mark.parametrize("scenario", [every_cut, other_models, changing_lengths, accumulation, work_and_traffic, from_the_meta_device])
+@pytest.mark.parametrize(
+    "scenario", [every_cut, other_models, changing_lengths, accumulation, work_and_traffic, from_the_meta_device]
+)
 def test_on_two_ranks(scenario):
     on_ranks(2, scenario)
 
@@ -241,10 +265,12 @@ def die(folder, while_saving):
 
 @pytest.mark.parametrize("while_saving", [False, True])
 def test_a_dead_rank_ends_the_job_and_spares_the_checkpoint(tmp_path, while_saving):
-    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="(?i)connection|closed|timed out"):
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match=r"(?i)connection|closed|timed out"):
         on_ranks(2, die, tmp_path / "checkpoint", while_saving)
     inputs, target = batch("llama")
-    assert loss_in_one_process(tmp_path / "checkpoint") == pytest.approx(loss_fn(converted("llama")(**inputs).logits, target).item())
+    assert loss_in_one_process(tmp_path / "checkpoint") == pytest.approx(
+        loss_fn(converted("llama")(**inputs).logits, target).item()
+    )
 
 
 def test_an_impossible_request_fails_before_any_communication(monkeypatch):

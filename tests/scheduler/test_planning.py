@@ -12,7 +12,12 @@ from tests.helpers import converted, llama
 from tests.zoo import ZOO, tokens
 
 
-@given(st.lists(st.integers(1, 50), min_size=1, max_size=9), st.integers(1, 5), st.integers(1, 9), st.sets(st.integers(1, 8)))
+@given(
+    st.lists(st.integers(1, 50), min_size=1, max_size=9),
+    st.integers(1, 5),
+    st.integers(1, 9),
+    st.sets(st.integers(1, 8)),
+)
 def test_the_partition_equals_brute_force(costs, stages, longest, blocked):
     def allowed(stage, start, stop):
         return stop - start <= longest + stage and start not in blocked
@@ -21,7 +26,9 @@ def test_the_partition_equals_brute_force(costs, stages, longest, blocked):
         return max(sum(costs[a:b]) for a, b in pairwise([*starts, len(costs)]))
 
     every = [[0, *cuts] for cuts in combinations(range(1, len(costs)), stages - 1)]
-    valid = [starts for starts in every if all(allowed(i, *ends) for i, ends in enumerate(pairwise([*starts, len(costs)])))]
+    valid = [
+        starts for starts in every if all(allowed(i, *ends) for i, ends in enumerate(pairwise([*starts, len(costs)])))
+    ]
     found = partition(costs, stages, allowed)
     assert (found in valid and slowest(found) == min(map(slowest, valid))) if valid else found is None
 
@@ -44,7 +51,13 @@ def test_the_simulated_1f1b_has_the_textbook_bubble(model):
 def test_two_stages_a_rank_shrink_the_bubble(model, tmp_path, schedule):
     plan = mhc.plan_pipeline(model, tokens(8), 4, 8, schedule, costs=[3.0] * 8)
     assert plan.bubble < 0.2
-    assert [stage.rank for stage in plan.stages] == [0, 1, 2, 3, *([0, 1, 2, 3] if schedule == "interleaved" else [3, 2, 1, 0])]
+    assert [stage.rank for stage in plan.stages] == [
+        0,
+        1,
+        2,
+        3,
+        *([0, 1, 2, 3] if schedule == "interleaved" else [3, 2, 1, 0]),
+    ]
     assert "predicted" in str(plan) and len(json.loads(json.dumps(plan.to_dict()))["stages"]) == 8
     plan.plot(tmp_path / "timeline.png")
     assert (tmp_path / "timeline.png").stat().st_size > 10_000
@@ -60,7 +73,9 @@ def test_a_heavy_head_gets_fewer_layers_and_a_plain_model_stays_plain():
 def test_predicted_activations_are_near_the_measured_ones(model):
     inputs = tokens(4, 64) | {"use_cache": False}
     [stage] = mhc.plan_pipeline(model, inputs, 1, 1).stages
-    assert stage.peak_bytes - 16 * stage.parameters == pytest.approx(measure.saved_bytes(model, lambda: model(**inputs)), rel=0.3)
+    assert stage.peak_bytes - 16 * stage.parameters == pytest.approx(
+        measure.saved_bytes(model, lambda: model(**inputs)), rel=0.3
+    )
 
 
 def test_a_memory_cap_moves_layers_off_the_first_rank(model):
