@@ -4,6 +4,7 @@ The entries for four 16-bit streams on Hopper are measured. The others are the l
 shape that compile without spills.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from mhc_compile.kernels.spec import Spec
@@ -170,11 +171,20 @@ def streams_backward(problem: Problem, dz_itemsize: int) -> Tile:
 def phi_backward(problem: Problem) -> Tile:
     if problem.target.interpreted:
         return Tile(64, 1024)
-    return Tile(32, 128 if problem.padded_logits <= 32 else 64, 4 if problem.padded_logits <= 64 else 8, 2)
+    return Tile(32, 128 if problem.padded_logits <= 32 else 64, 4 if problem.padded_logits <= 64 else 8, 3)
 
 
+@lru_cache(maxsize=1024)
 def lanes(problem: Problem, tile: Tile, tokens: int) -> int:
-    """Programs that share a column tile and divide the tokens, so that all of them run at once."""
-    return max(
-        1, min(problem.target.processors // ceil_div(problem.width, tile.columns), ceil_div(tokens, tile.tokens))
+    """Programs that share a column tile and divide the tokens. One runs on a processor at a time."""
+    columns, tiles, processors = (
+        ceil_div(problem.width, tile.columns),
+        ceil_div(tokens, tile.tokens),
+        problem.target.processors,
     )
+
+    def time(count: int) -> float:
+        """In token tiles. A program takes about three to start, and its partial sums cost about two."""
+        return ceil_div(columns * count, processors) * (ceil_div(tiles, count) + 3) + 2 * columns * count / processors
+
+    return min(range(1, min(tiles, ceil_div(4 * processors, columns)) + 1), key=time)

@@ -2,6 +2,7 @@
 
 import re
 from itertools import zip_longest
+from typing import Any
 
 from torch import nn
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import fx, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import mhc_compile as mhc
 from examples.gpt import GPT, GPTConfig
@@ -33,6 +34,7 @@ def by_hand(model, connections, tokens, options):
     return model.head(model.norm(x.sum(-2) if options.get("collapse") == "sum" else x.mean(-2)))
 
 
+@sdpa_kernel(SDPBackend.MATH)  # torch 2.11 cannot compile its fused attention in fp64
 def check(route, options, dtype=torch.float64, tolerance=1e-9):
     tokens, model = torch.randint(256, (3, 5), device=DEVICE), gpt(dtype)
     if route == "symbolic":
