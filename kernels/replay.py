@@ -6,7 +6,7 @@ and starts a new group, so a lost history costs memory and never correctness. A 
 the backward pass traces the replay with it.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,27 +22,28 @@ class History:
     anchor: Tensor
     ys: tuple[Tensor, ...] = ()
     hs: tuple[Tensor, ...] = ()
-    rebuilt: dict[int, Tensor] = field(default_factory=dict)
-    """Shared by the group: replayed streams by depth, each waiting for its site's backward pass."""
+    slots: tuple[list[Tensor], ...] = ()
+    """One for each write, shared with the histories that extend it: its replayed result, until its site takes it."""
 
     def then(self, y: Tensor, h: Tensor) -> "History":
-        return History(self.anchor, (*self.ys, y.detach()), (*self.hs, h.detach()), self.rebuilt)
+        return History(self.anchor, (*self.ys, y.detach()), (*self.hs, h.detach()), (*self.slots, []))
 
     def replay(self, text: str, after: Tensor | None = None) -> None:
-        if self.ys and len(self.ys) not in self.rebuilt:
-            self.rebuilt.update(enumerate(ops.write_streams(self.anchor, list(self.ys), list(self.hs), after, text), 1))
+        if self.slots and not self.slots[-1]:
+            results = ops.write_streams(self.anchor, list(self.ys), list(self.hs), after, text)
+            for slot, streams in zip(self.slots, results, strict=True):
+                slot[:] = [streams]
 
     def tensors(self) -> tuple[Tensor, ...]:
         return (self.anchor, *self.ys, *self.hs)
 
 
-def rebuild(tensors: tuple[Tensor, ...], rebuilt: dict[int, Tensor], after: Tensor | None, text: str) -> Tensor:
+def rebuild(tensors: tuple[Tensor, ...], slots: tuple[list[Tensor], ...], after: Tensor | None, text: str) -> Tensor:
     """The streams that `History.tensors` stands for. The deepest site of a group replays for all of them."""
-    depth = len(tensors) // 2
-    if depth == 0:
+    if not slots:
         return tensors[0]
-    History(tensors[0], tensors[1 : depth + 1], tensors[depth + 1 :], rebuilt).replay(text, after)
-    return rebuilt.pop(depth)
+    History(tensors[0], tensors[1 : len(slots) + 1], tensors[len(slots) + 1 :], slots).replay(text, after)
+    return slots[-1].pop()
 
 
 def _holder(x: Tensor) -> Any:

@@ -55,10 +55,8 @@ class _Open(torch.autograd.Function):
             _flat(x), flat_y, h_before, phi, bias, alpha, kind, eps, weight, norm_bias, dtype, text
         )
         new = None if y is None else _shaped(new, lead)
-        if history is None:
-            kept: tuple[Any, ...] = (x if new is None else new,)
-        else:
-            kept, ctx.rebuilt = history.tensors(), history.rebuilt
+        history = history or History(x if new is None else new)
+        kept, ctx.slots = history.tensors(), history.slots
         ctx.save_for_backward(y, h_before, phi, bias, alpha, weight, norm_bias, h, z, stats, *kept)
         ctx.text, ctx.norm, ctx.lead = text, (kind, eps), lead
         ctx.set_materialize_grads(False)
@@ -69,7 +67,7 @@ class _Open(torch.autograd.Function):
     def backward(ctx: Any, d_new: Any, du: Any, dh: Any, g: Any, y: Any) -> Any:
         y_before, h_before, phi, bias, alpha, weight, norm_bias, h, z, stats, *kept = ctx.saved_tensors
         spec, text = decode(ctx.text), ctx.text
-        x = _flat(replay.rebuild(tuple(kept), getattr(ctx, "rebuilt", {}), du, text))
+        x = _flat(replay.rebuild(tuple(kept), ctx.slots, du, text))
         width = spec.width(x)
         du = x.new_zeros(x.shape[0], width) if du is None else _flat(du)
         g, y = (None, None) if g is None or y is None else (_flat(g), _flat(y))

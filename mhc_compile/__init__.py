@@ -14,6 +14,7 @@ from mhc_compile.errors import AlreadyConverted, CheckpointMismatch, Unsupported
 from mhc_compile.monitoring import Monitor, monitor
 from mhc_compile.reporting import Report, report
 from mhc_compile.saving import from_pretrained
+from mhc_compile.scheduler.costs import Hardware
 from mhc_compile.scheduler.pipeline import Pipeline, pipeline
 from mhc_compile.scheduler.planning import PipelinePlan, plan_pipeline
 from mhc_compile.streams import Streams
@@ -24,6 +25,7 @@ __all__ = [
     "CheckpointMismatch",
     "Connection",
     "Connections",
+    "Hardware",
     "Monitor",
     "Pipeline",
     "PipelinePlan",

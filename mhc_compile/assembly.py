@@ -8,8 +8,7 @@ from torch import nn
 
 from mhc_compile.connection import Connection, Connections
 from mhc_compile.passes.recompute import set_groups
-from mhc_compile.passes.source.rewrite import STREAMS
-from mhc_compile.record import ATTRIBUTE, Record, SiteRecord
+from mhc_compile.record import STREAMS, Record, SiteRecord, keep
 from mhc_compile.routing import Routing
 from mhc_compile.streams import Streams
 
@@ -65,5 +64,6 @@ def start_stack(module: nn.Module, *, trunk_ops: bool = False) -> None:
         ):
             vars(child).setdefault(STREAMS, streams)  # a reference, not a child: the state dict lists it once
     streams.add_to(module, STREAMS)
-    vars(module)[ATTRIBUTE] = Record(first.options, sites)
-    set_groups(module, vars(module)[ATTRIBUTE])
+    record = Record(first.options, sites)
+    keep(record, module)
+    set_groups(module, record)

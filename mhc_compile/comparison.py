@@ -1,5 +1,6 @@
 """Trains one language model with several connections, from the same weights on the same batches."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,8 +39,11 @@ class Trial:
     def loss(self, model: nn.Module, tokens: Tensor, generator: torch.Generator) -> Tensor:
         starts = torch.randint(len(tokens) - self.length, (self.batch, 1), generator=generator)
         window = tokens[starts + torch.arange(self.length + 1)].to(self.device, torch.long)
+        # Given no targets, a model in nanoGPT's style returns only the last position's logits.
+        takes_targets = "targets" in inspect.signature(model.forward).parameters
+        targets = {"targets": window[:, 1:].contiguous()} if takes_targets else {}
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
-            logits = main_output(model(window[:, :-1].contiguous()))
+            logits = main_output(model(window[:, :-1].contiguous(), **targets))
         if logits.shape[:-1] != (self.batch, self.length):
             raise ValueError(
                 f"The model must return logits for every position, not a tensor of shape {list(logits.shape)}."

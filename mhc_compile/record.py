@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch import nn
+from torch import fx, nn
 
 from mhc_compile.options import Options
 
 ATTRIBUTE = "mhc_record"
+STREAMS = "mhc_streams"
+"""The attribute that holds a stack's `Streams`."""
 
 
 class SiteRecord(NamedTuple):
@@ -39,6 +41,13 @@ class Record:
     left_alone: list[LeftAlone] = field(default_factory=list)
 
 
+def keep(record: Record, model: nn.Module) -> None:
+    """A `GraphModule` loses its own attributes when it is copied, so one of its children holds the record."""
+    is_graph = isinstance(model, fx.GraphModule)
+    vars(model.get_submodule(STREAMS) if is_graph else model)[ATTRIBUTE] = record
+
+
 def records(model: nn.Module) -> dict[str, Record]:
     """The record of each converted model in `model`, which may be a wrapper such as DDP, by its path."""
-    return {path: vars(module)[ATTRIBUTE] for path, module in model.named_modules() if ATTRIBUTE in vars(module)}
+    holders = {path: module for path, module in model.named_modules() if ATTRIBUTE in vars(module)}
+    return {path.removesuffix(STREAMS).rstrip("."): vars(module)[ATTRIBUTE] for path, module in holders.items()}

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
@@ -118,7 +119,7 @@ class _Recorder(TorchFunctionMode):
         kwargs, name = kwargs or {}, op_name(func)
         if Skip in types:  # it answers with ops of its own, which are the ones to record
             return NotImplemented
-        if name in _ASKS_OTHER:
+        if name in _ASKS_OTHER or torch._C._are_functorch_transforms_active():  # such as flex_attention's masks
             return func(*args, **kwargs)
         if name in _ASKS_WIDTH:
             asks_width = name != "size" or len(args) == 1 or args[1] in (-1, args[0].ndim - 1)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import torch
 from torch import fx, nn
 
 from mhc_compile.connection import Connection
@@ -19,10 +20,10 @@ from mhc_compile.passes.facts import ADDS, facts
 from mhc_compile.passes.graph_rewrite import rewrite_graph
 from mhc_compile.passes.probe import Inputs, guess_inputs
 from mhc_compile.passes.recompute import set_groups
-from mhc_compile.passes.source.rewrite import STREAMS, SourcePlan, SourcePlanner
+from mhc_compile.passes.source.rewrite import SourcePlan, SourcePlanner
 from mhc_compile.passes.source.stashes import mark_stashed_operands
 from mhc_compile.passes.verify import verify
-from mhc_compile.record import ATTRIBUTE, Record, SiteRecord
+from mhc_compile.record import STREAMS, Record, SiteRecord, keep
 from mhc_compile.streams import Streams
 
 Result = TypeVar("Result")
@@ -32,13 +33,13 @@ def convert(model: nn.Module, inputs: Inputs | None, options: Options) -> Source
     """Converts `model` in place, or raises and leaves it as it was. Returns the edits, if it has source."""
     _check_convertible(model)
     source = None
-    with rolled_back_on_error(model):
+    with rolled_back_on_error(model), torch.inference_mode(False):
         if isinstance(model, fx.GraphModule):
             record = _convert_graph(model, inputs, options)
         else:
             record, source = _convert_source(model, inputs, options)
         set_groups(model, record)
-        vars(model)[ATTRIBUTE] = record
+        keep(record, model)
     return source
 
 

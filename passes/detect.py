@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from mhc_compile.errors import AlreadyConverted, UnsupportedModel
 from mhc_compile.passes.candidates import Site, between, find_candidates, in_order, is_plain, reach, sources
-from mhc_compile.passes.facts import ATTENTION, CONVOLUTIONS, PERMUTES, facts, readers
+from mhc_compile.passes.facts import ATTENTION, CONVOLUTIONS, NORMS, PERMUTES, facts, readers
 from mhc_compile.record import LeftAlone
 
 Stack = list[Site]
@@ -252,6 +252,15 @@ def _split_after_submodels(chain: Stack) -> list[Stack]:
     return stacks
 
 
+def _count_norms_as_layers(nodes: list[Node]) -> None:
+    """For a model with no other sites: `x + norm(x)` is one too, as in a chain that times the connection alone."""
+    for node in nodes:
+        found, weights = facts(node), [facts(source).weight for source in sources(node) if facts(source).weight]
+        recent = {facts(other).name for other in nodes[max(0, int(found.index) - 4) : int(found.index)]}
+        if weights and (found.name in NORMS or (found.name == "mul" and "rsqrt" in recent)):
+            found.matmul, found.learned = True, weights[0]
+
+
 def detect(graph: fx.Graph, layers: Iterable[int] | slice | None = None) -> Plan:
     detector = _Detector(graph)
     if own := next(filter(_writes_streams, detector.nodes), None):
@@ -259,6 +268,9 @@ def detect(graph: fx.Graph, layers: Iterable[int] | slice | None = None) -> Plan
             "This model has hyper-connections of its own.", "Use it as it is.", *facts(own).where or ()
         )
     stacks = detector.stacks()
+    if not stacks and not detector.left_alone:
+        _count_norms_as_layers(detector.nodes)
+        stacks = detector.stacks()
     for stack in stacks:
         _complete(stack)
     found = [site for stack in stacks for site in stack]

@@ -65,7 +65,7 @@ def edit(
     fixed = [
         node for node in fixed if not any(file.contains(other, node) for other in fixed + holders if other is not node)
     ]
-    return _as_lambda(file, top, holders, fixed, streams, option)
+    return _as_lambda(file, top, holders, sorted(fixed, key=file.span), streams, option)
 
 
 def _as_lambda(

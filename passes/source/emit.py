@@ -12,8 +12,9 @@ from mhc_compile.options import Options
 from mhc_compile.passes.candidates import Site, in_order, reach
 from mhc_compile.passes.facts import PERMUTES, facts, readers
 from mhc_compile.passes.source.install import own_class
-from mhc_compile.passes.source.rewrite import STREAMS, SourcePlan
+from mhc_compile.passes.source.rewrite import SourcePlan
 from mhc_compile.passes.source.syntax import Edit, File, names
+from mhc_compile.record import STREAMS
 
 
 class NotInThisFile(Exception):

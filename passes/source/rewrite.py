@@ -16,8 +16,7 @@ from mhc_compile.passes.source.install import Rewrite
 from mhc_compile.passes.source.sites import Placement
 from mhc_compile.passes.source.syntax import Edit
 from mhc_compile.passes.source.trunk import TrunkEditor
-
-STREAMS = "mhc_streams"
+from mhc_compile.record import STREAMS
 
 
 class Slot(NamedTuple):

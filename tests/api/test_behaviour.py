@@ -222,3 +222,20 @@ def test_param_groups():
     for name, parameter in model.named_parameters():
         want = (0.2 * name.endswith("phi"), 0.5) if "mhc" in name else (0.1 * (parameter.ndim > 1), None)
         assert settings[id(parameter)] == want
+
+
+def test_a_converted_graph_can_be_copied_and_pickled():
+    blocks = zoo.Residual(zoo.mlp()), zoo.Residual(zoo.mlp())
+    graph = randomise(
+        mhc.transform(torch.fx.symbolic_trace(nn.Sequential(nn.Embedding(zoo.VOCAB, 32), *blocks).eval()))
+    )
+    ids = tokens()["input_ids"]
+    for twin in copy.deepcopy(graph), pickle.loads(pickle.dumps(graph)):
+        assert torch.equal(twin(ids), graph(ids)) and len(mhc.report(twin).sites) == 2
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention():
+    model = llama()
+    model.set_attn_implementation("flex_attention")
+    assert len(mhc.report(mhc.transform(model)).sites) == 4

@@ -156,6 +156,12 @@ class Dicts(Block):
         return {"x": state["x"] + self.attn(self.norm1(state["x"]))}["x"]
 
 
+class OnlyNorms(Block):
+    def forward(self, x):
+        x = x + self.norm1(x)
+        return x + self.norm2.weight * (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6))
+
+
 class SequentialSite(nn.Sequential):
     def forward(self, x):
         return x + super().forward(x)
@@ -271,7 +277,7 @@ class FusedAddBlock(Block):
 BLOCKS = {
     FreeHelper: 2, MethodHelper: 4, BoundHelper: 4, Inherits: 4, Private: 4, OneLine: 4, AddsInPlace: 4, Subtracts: 4,
     TrainingArm: 4, TrunkDropout: 4, InlineNorm: 4, LongInlineNorm: 4, LearnedSkip: 4, SplitParallel: 2, Transposes: 4,
-    ReusesInput: 4, Masks: 4, Dicts: 2, sequential_block: 4,
+    ReusesInput: 4, Masks: 4, Dicts: 2, OnlyNorms: 4, sequential_block: 4,
 }  # fmt: skip
 MODELS = {
     Reinjects: 4,

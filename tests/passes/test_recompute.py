@@ -81,3 +81,15 @@ def test_groups_cover_the_sites_and_never_span_a_trunk_op(follows, size):
 def test_the_group_size_follows_the_formula():
     assert [recompute.group_size(Options(), sites) for sites in (2, 32, 122)] == [1, 4, 9]
     assert recompute.group_size(Options(), 32, in_flight=8) == 16
+
+
+def test_a_trunk_that_forks_replays_each_arm_on_its_own():
+    results, x = [], torch.randn(2, 5, 16)
+    for size in False, 8:
+        torch.manual_seed(0)
+        model = randomise(mhc.transform(GPT(GPTConfig(width=16)), recompute=size))
+        shared = model.blocks[0](x)
+        arms = [model.blocks[1](shared), model.blocks[2](shared)]
+        ends = [model.blocks[3](arm) for arm in arms]
+        results.append(gradients(model, sum(end.sin().sum() for end in ends)))
+    assert_same(*results, 0)
