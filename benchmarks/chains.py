@@ -83,6 +83,8 @@ def _load_transformer_engine():
     gemm = types.ModuleType("gemm")
     gemm.general_gemm = lambda x, grad, **_: ((grad.T @ x).float(),)
     modules = {"transformer_engine.pytorch.cpp_extensions.gemm": gemm}
+    # That wheel raises when it is imported, and Liger imports it by way of PEFT.
+    sys.modules.setdefault("transformer_engine", importlib.util.module_from_spec(found))
     for part in "common", "pytorch":
         name = f"transformer_engine.{part}.triton.mhc"
         spec = importlib.util.spec_from_file_location(

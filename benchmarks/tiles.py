@@ -16,11 +16,11 @@ from mhc_compile.kernels import site, tiles
 from mhc_compile.kernels.spec import Spec
 from tests import oracle
 
-KERNELS = ["project", "inner_products", "streams_backward", "write"]
+KERNELS = ["project", "inner_products", "streams_backward", "write", "single_pass_backward", "parameters_backward"]
 
 
 def neighbours(kernel, tile):
-    fixed_tokens = tile.blocks or kernel == "inner_products"
+    fixed_tokens = tile.blocks or kernel in ("inner_products", "single_pass_backward")
     tokens = [tile.tokens] if fixed_tokens else [tile.tokens, 2 * tile.tokens]
     options = itertools.product(tokens, (tile.columns // 2, tile.columns, 2 * tile.columns), (4, 8), (2, 3, 4))
     return list(dict.fromkeys([tile, *(tiles.Tile(*option, tile.blocks) for option in options if option[1] >= 16)]))
@@ -29,12 +29,12 @@ def neighbours(kernel, tile):
 def workload(arguments):
     """Three fused sites with a replay, which launch every kernel."""
     spec, dtype, width = (
-        Spec(arguments.streams, kernels="triton", group=3),
+        Spec(arguments.streams, arguments.variant, kernels="triton", group=3),
         getattr(torch, arguments.dtype),
         arguments.width,
     )
     x = torch.randn(arguments.tokens, spec.row(width), device=DEVICE, dtype=dtype, requires_grad=True)
-    phi = torch.randn(spec.logits, x.shape[1], device=DEVICE) * x.shape[1] ** -0.5
+    phi = torch.randn(spec.logits, spec.streams * width, device=DEVICE) * x.shape[1] ** -0.5
     rest = phi, phi[:, 0].clone(), phi.new_ones(3), spec.encode(), "rms", 1e-6, torch.ones_like(x[0, :width])
 
     def step():
@@ -50,6 +50,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"streams": 4, "width": 4096, "tokens": 8192, "dtype": "bfloat16", "most": 40}.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
+    parser.add_argument("--variant", default="mhc")
     parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=KERNELS)
     arguments = parser.parse_args()
     step = workload(arguments)
@@ -57,6 +58,8 @@ def main():
     for kernel in arguments.kernels:
         with mock.patch.object(tiles, kernel, wraps=getattr(tiles, kernel)) as spy:
             step()
+        if not spy.called:
+            continue
         for tile in neighbours(kernel, getattr(tiles, kernel)(*spy.call_args.args))[: arguments.most]:
             with mock.patch.object(tiles, kernel, return_value=tile):
                 try:

@@ -76,7 +76,7 @@ class Engine(Protocol):
     def backward(
         self, spec: Spec, saved: Saved, du: Tensor, dh: Tensor | None, g: Tensor | None, y: Tensor | None
     ) -> Gradients:
-        """Back through a read, and through its site's mix and write weights if given that write's g and y."""
+        """Back through a read, and through its site's mix if given the write's g. Without y, `dh` has that part."""
 
     def sinkhorn(self, spec: Spec, logits: Tensor, grad: Tensor | None) -> Tensor:
         """Sinkhorn of [T, n, n] logits or, given the gradient of that, the gradient of the logits."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mhc_compile.kernels import pending
+from mhc_compile.kernels import pending, single_pass, triton_engine
 from mhc_compile.kernels.engine import Saved, engine_for
 from mhc_compile.kernels.launch import dry_run_state
 from mhc_compile.kernels.spec import Norm, Spec, decode
@@ -136,7 +136,7 @@ def open_site(
     reads = _pending_reads(spec, x, h_before) if spec.single_pass else None
     sums = u = None
     if phi is not None:
-        x, sums, u = engine.project(spec, x, y_before, h_before, phi, reads)
+        x, sums, u = engine.project(spec, x, y_before, h_before, phi, None if norm else reads)
     elif y_before is not None and h_before is not None:
         [x] = engine.write(spec, x, [y_before], [h_before])
     if reads is not None and y_before is not None:
@@ -146,6 +146,12 @@ def open_site(
     if u is None:
         u, stats = engine.read(spec, x, h[: spec.streams] if reads is None else reads, norm)
     return x.new_empty(0) if y_before is None else x, u, h, z, stats
+
+
+def _with_pending_gradient(spec: Spec, h: Tensor, dh: Tensor | None, g: Tensor) -> Tensor:
+    dh = torch.zeros_like(h) if dh is None else dh.clone()
+    dh[: spec.streams] += pending.leading(g, spec.streams).T
+    return dh
 
 
 def _fake_open_backward(x: Tensor, h_before: Tensor | None, phi: Tensor | None, bias: Tensor, *rest: Any) -> Any:
@@ -185,14 +191,62 @@ def open_site_backward(
     if spec.single_pass:
         reads = _pending_reads(spec, x, h_before)
         if g is not None:
-            dh = torch.zeros_like(h) if dh is None else dh.clone()
-            dh[:n] += pending.leading(g, n).T
+            dh = _with_pending_gradient(spec, h, dh, g)
     norm = _norm(norm_kind, norm_eps, norm_weight, norm_bias, du.dtype)
     saved = Saved(x, h, z, stats, reads, None if h_before is None else h_before[n : 2 * n], phi, bias, alpha, norm)
     grads = engine_for(spec, x).backward(spec, saved, du, dh, g, y)
     if spec.single_pass and grads.reads is not None:
         grads.x[:, -spec.tail :] = torch.nn.functional.pad(grads.reads.T, (0, spec.tail - n))
     return grads.x, x.new_empty(0) if grads.y_before is None else grads.y_before, grads.wide, grads.gates
+
+
+def _fake_normalise(u: Tensor, *rest: Any) -> Any:
+    *norm, text = rest
+    columns = triton_engine.stats_columns(single_pass.one_stream(decode(text)), _norm(*norm))
+    return u.new_empty(u.shape, dtype=norm[-1]), u.new_empty(u.shape[0], columns, dtype=torch.float32)
+
+
+@_define(_fake_normalise)
+def normalise(
+    u: Tensor, kind: str, eps: float, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype, text: str
+) -> tuple[Tensor, Tensor]:
+    """The norm after a single-pass boundary, and its statistics."""
+    return single_pass.normalise(decode(text), u, Norm(kind, eps, weight, bias, dtype))
+
+
+def _fake_one_pass_backward(x: Tensor, before: list[Tensor], *rest: Any) -> Any:
+    dx, dy, wide, gates = _fake_open_backward(x, before[2], *rest)
+    return dx, dy, _like(before[2]), wide, gates
+
+
+@_define(_fake_one_pass_backward)
+def one_pass_backward(
+    x: Tensor,
+    before: list[Tensor],
+    phi: Tensor,
+    bias: Tensor,
+    alpha: Tensor,
+    norm_kind: str,
+    norm_eps: float,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    h: Tensor,
+    z: Tensor,
+    stats: Tensor,
+    du: Tensor,
+    dh: Tensor | None,
+    g: Tensor,
+    y: Tensor | None,
+    text: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Like `open_site_backward`, given the previous site's x, y and h. Also returns the gradient of that h."""
+    spec = decode(text)
+    dh = _with_pending_gradient(spec, h, dh, g)
+    if y is not None:
+        dh[spec.streams :] += triton_engine.write_products(spec, g, x, y)
+    norm = _norm(norm_kind, norm_eps, norm_weight, norm_bias, du.dtype)
+    saved = Saved(x, h, z, stats, before[2][: spec.streams], None, phi, bias, alpha, norm)
+    return single_pass.backward(spec, saved, (before[0], before[1], before[2]), du, dh, g)
 
 
 @_define(lambda logits, grad, text: _like(logits))

@@ -6,6 +6,7 @@ and starts a new group, so a lost history costs memory and never correctness. A 
 the backward pass traces the replay with it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,13 +38,17 @@ class History:
     def tensors(self) -> tuple[Tensor, ...]:
         return (self.anchor, *self.ys, *self.hs)
 
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor], slots: tuple[list[Tensor], ...]) -> "History":
+        """The inverse of `tensors`, which autograd saves."""
+        return cls(tensors[0], tuple(tensors[1 : len(slots) + 1]), tuple(tensors[len(slots) + 1 :]), slots)
 
-def rebuild(tensors: tuple[Tensor, ...], slots: tuple[list[Tensor], ...], after: Tensor | None, text: str) -> Tensor:
-    """The streams that `History.tensors` stands for. The deepest site of a group replays for all of them."""
-    if not slots:
-        return tensors[0]
-    History(tensors[0], tensors[1 : len(slots) + 1], tensors[len(slots) + 1 :], slots).replay(text, after)
-    return slots[-1].pop()
+    def rebuild(self, text: str, after: Tensor | None, take: bool = False) -> Tensor:
+        """The streams. The deepest site of a group replays for all of them, and each takes its own."""
+        if not self.slots:
+            return self.anchor
+        self.replay(text, after)
+        return self.slots[-1].pop() if take else self.slots[-1][0]
 
 
 def _holder(x: Tensor) -> Any:

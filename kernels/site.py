@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mhc_compile.kernels import ops, replay
+from mhc_compile.kernels import ops, replay, single_pass
 from mhc_compile.kernels.replay import History
 from mhc_compile.kernels.spec import decode
 
@@ -44,21 +44,28 @@ def _link(like: Tensor, *shape: int) -> Tensor:
 
 
 class _Open(torch.autograd.Function):
-    """A read, after the previous site's write if `y` is given. Returns the new streams, u, h and the links."""
+    """A read, after the previous site's write if `y` is given. Returns the new streams, u, h and the links.
+
+    `earlier` is the history of `x`. It is given only to select the kernels of `single_pass`.
+    """
 
     @staticmethod
-    def forward(ctx: Any, text: str, history: History | None, norm: tuple[Any, ...], *tensors: Any) -> Any:
+    def forward(
+        ctx: Any, text: str, history: History | None, earlier: History | None, norm: tuple[Any, ...], *tensors: Any
+    ) -> Any:
         x, y, h_before, _, _, phi, bias, alpha, weight, norm_bias = tensors
-        kind, eps, dtype = norm
-        lead, flat_y = x.shape[:-1], None if y is None else _flat(y)
-        new, u, h, z, stats = ops.open_site(
-            _flat(x), flat_y, h_before, phi, bias, alpha, kind, eps, weight, norm_bias, dtype, text
-        )
+        (kind, eps, dtype), lead = norm, x.shape[:-1]
+        fused_norm = (kind, eps, weight, norm_bias, dtype)
+        site = _flat(x), None if y is None else _flat(y), h_before, phi, bias, alpha
+        new, u, h, z, stats = ops.open_site(*site, *(("", 0.0, None, None, x.dtype) if earlier else fused_norm), text)
+        if earlier and kind:
+            u, stats = ops.normalise(u, *fused_norm, text)
         new = None if y is None else _shaped(new, lead)
         history = history or History(x if new is None else new)
-        kept, ctx.slots = history.tensors(), history.slots
+        kept = (*history.tensors(), *(earlier.tensors() if earlier else ()))
         ctx.save_for_backward(y, h_before, phi, bias, alpha, weight, norm_bias, h, z, stats, *kept)
-        ctx.text, ctx.norm, ctx.lead = text, (kind, eps), lead
+        ctx.slots, ctx.earlier_slots = history.slots, earlier and earlier.slots
+        ctx.text, ctx.norm, ctx.lead, ctx.products_given = text, (kind, eps), lead, False
         ctx.set_materialize_grads(False)
         return new, _shaped(u, lead), h, _link(x, *x.shape), _link(x, *lead, u.shape[1])
 
@@ -66,17 +73,30 @@ class _Open(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_new: Any, du: Any, dh: Any, g: Any, y: Any) -> Any:
         y_before, h_before, phi, bias, alpha, weight, norm_bias, h, z, stats, *kept = ctx.saved_tensors
-        spec, text = decode(ctx.text), ctx.text
-        x = _flat(replay.rebuild(tuple(kept), ctx.slots, du, text))
-        width = spec.width(x)
+        text, own = ctx.text, 1 + 2 * len(ctx.slots)
+        x = _flat(History.of(kept[:own], ctx.slots).rebuild(text, du, take=True))
+        width = decode(text).width(x)
         du = x.new_zeros(x.shape[0], width) if du is None else _flat(du)
-        g, y = (None, None) if g is None or y is None else (_flat(g), _flat(y))
-        dx, dy, wide, gates = ops.open_site_backward(
-            x, h_before, phi, bias, alpha, *ctx.norm, weight, norm_bias, h, z, stats, du, dh, g, y, text
-        )
+        g, y = None if g is None else _flat(g), None if y is None or ctx.products_given else _flat(y)
+        site = phi, bias, alpha, *ctx.norm, weight, norm_bias, h, z, stats, du, dh
+        dh_before = None
+        if ctx.earlier_slots is None:
+            dx, dy, wide, gates = ops.open_site_backward(x, h_before, *site, g, y, text)
+        else:
+            before = [_flat(History.of(kept[own:], ctx.earlier_slots).rebuild(text, du)), _flat(y_before), h_before]
+            g = torch.zeros_like(x) if g is None else g
+            dx, dy, dh_before, wide, gates = ops.one_pass_backward(x, before, *site, g, y, text)
         if d_new is not None:  # something besides this site uses the streams
             dx, dy = dx + _flat(d_new), dy + ops.branch_gradient(_flat(d_new), h_before, text)
+            if dh_before is not None:  # the pending reads' part of it travels in dx
+                n = decode(text).streams
+                more = ops.skip_gradients(_flat(d_new), *before, text)[1]
+                dh_before = torch.cat([dh_before[:n], dh_before[n:] + more[n:]])
         dx = dx.unflatten(0, ctx.lead) if ctx.lead else dx[0]
+        if y_before is None:
+            streams = dx, None, None, None, None
+        else:
+            streams = None, dy.view(y_before.shape), dh_before, dx, y_before if dh_before is None else None
         parameters = (
             None if phi is None else wide[: phi.numel()].view(phi.shape),
             gates[:-3],
@@ -84,9 +104,7 @@ class _Open(torch.autograd.Function):
             None if weight is None else wide[-2 * width : -width],
             None if norm_bias is None else wide[-width:],
         )
-        if y_before is None:
-            return None, None, None, dx, None, None, None, None, *parameters
-        return None, None, None, None, dy.view(y_before.shape), None, dx, y_before, *parameters
+        return None, None, None, None, *streams, *parameters
 
 
 def _shaped(flat: Tensor, lead: tuple[int, ...]) -> Tensor:
@@ -137,7 +155,9 @@ def read(
     """Opens a site on `[..., n*C]` streams. Returns the branch's input, the coefficients and the two links."""
     history = replay.recall(x) if torch.is_grad_enabled() and not x.is_inference() else None
     norm = norm_kind, norm_eps, dtype or x.dtype
-    return _Open.apply(text, history, norm, x, None, None, None, None, phi, bias, alpha, norm_weight, norm_bias)[1:]
+    return _Open.apply(text, history, None, norm, x, None, None, None, None, phi, bias, alpha, norm_weight, norm_bias)[
+        1:
+    ]
 
 
 @_differentiable_op
@@ -171,8 +191,27 @@ def boundary(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """A linked `write` and the `read` of its result. Returns the new streams, then what `read` does."""
     history, norm = _extended(x, y, h, g_link, text), (norm_kind, norm_eps, dtype or x.dtype)
+    earlier, reader = None, g_link.grad_fn
+    # The previous read must be at hand to be told that its inner products come with the gradient of h.
+    if single_pass.applies(decode(text), x) and (hasattr(reader, "products_given") or not torch.is_grad_enabled()):
+        earlier = replay.recall(x) if reader else History(x)
+        if reader:
+            reader.products_given = True  # type: ignore[attr-defined]
     results = _Open.apply(
-        text, history, norm, x.detach(), y, h.detach(), g_link, y_link, phi, bias, alpha, norm_weight, norm_bias
+        text,
+        history,
+        earlier,
+        norm,
+        x.detach(),
+        y,
+        h if earlier else h.detach(),
+        g_link,
+        y_link,
+        phi,
+        bias,
+        alpha,
+        norm_weight,
+        norm_bias,
     )
     if history:
         replay.remember(results[0], history)

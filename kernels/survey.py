@@ -30,7 +30,7 @@ def launches(
     text = replace(spec, kernels="triton").encode()
     phi, alpha = (leaf(spec.logits, spec.streams * width), leaf(3)) if spec.dynamic else (None, None)
     arguments: tuple[object, ...] = (phi, leaf(spec.logits), alpha, text)
-    if norm and fused and not spec.single_pass and tiles.fuses_norm(spec.streams, width):
+    if norm and fused and tiles.fuses_norm(spec.streams, width):
         arguments += (norm, 1e-6, leaf(width, dtype=dtype), leaf(width, dtype=dtype) if norm == "layer" else None)
     with dry_run(target) as found, torch.enable_grad():
         x = leaf(tokens, spec.row(width), dtype=dtype)

@@ -168,6 +168,20 @@ def streams_backward(problem: Problem, dz_itemsize: int) -> Tile:
     return Tile(16, 128 if dz_itemsize == 2 else 64, 8, 3) if small else Tile(16, 64, 8, 1)
 
 
+def one_pass(spec: Spec, width: int, target: Target) -> bool:
+    """Whether a bf16 boundary has the single-pass backward kernels."""
+    return spec.single_pass and spec.dynamic and spec.streams in (2, 4) and width % 8 == 0 and target.has_tma
+
+
+def single_pass_backward(problem: Problem) -> Tile:
+    """Small enough for two programs on a processor, which hide each other's chains of dots."""
+    return Tile(64 // problem.spec.streams, 128 if problem.target.interpreted else 32, 4, 2)
+
+
+def parameters_backward(problem: Problem) -> Tile:
+    return Tile(64, 256) if problem.target.interpreted else Tile(32, 128, 8, 3)
+
+
 def phi_backward(problem: Problem) -> Tile:
     if problem.target.interpreted:
         return Tile(64, 1024)

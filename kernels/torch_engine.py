@@ -199,9 +199,10 @@ def backward(spec: Spec, saved: Saved, du: Tensor, dh: Tensor | None, g: Tensor 
     dh = torch.zeros_like(saved.h) if dh is None else dh.clone()
     if not spec.single_pass:
         dh[:n] += d_reads
-    if g is not None and y is not None:
+    if g is not None:
         g = _streams(spec, g)
-        dh[n:] += _write_products(g, streams, y)
+        if y is not None:
+            dh[n:] += _write_products(g, streams, y)
         dx = torch.bmm(_mix(spec, saved.h).mT, g).addcmul_(saved.reads.T.unsqueeze(2), du.unsqueeze(1))
     else:
         dx = saved.reads.T.contiguous().unsqueeze(2) * du.unsqueeze(1)

@@ -20,7 +20,7 @@ def _maths_only(spec: Spec) -> Spec:
     return replace(spec, kernels="triton", group=1)
 
 
-def _problem(spec: Spec, x: Tensor) -> Problem:
+def problem_for(spec: Spec, x: Tensor) -> Problem:
     tokens = x.shape[0]
     if tokens > tiles.MAX_TOKENS:
         raise ValueError(f"The Triton kernels take at most {tiles.MAX_TOKENS} tokens a call, not {tokens}.")
@@ -34,12 +34,12 @@ def _operand(problem: Problem, tile: Tile, tensor: Tensor | None, rows: int) -> 
     return Tiled(tensor.view(-1, problem.width), (rows, tile.columns))
 
 
-def _floats(like: Tensor, *shape: int) -> Tensor:
+def floats(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32)
 
 
 def write(spec: Spec, x: Tensor, ys: list[Tensor], hs: list[Tensor]) -> list[Tensor]:
-    problem, tokens = _problem(spec, x), x.shape[0]
+    problem, tokens = problem_for(spec, x), x.shape[0]
     steps = min(len(ys), tiles.MAX_REPLAY_STEPS)
     tile = tiles.write(problem, steps)
     splits = tiles.splits(problem, tile, tokens, 7) if tile.blocks else ceil_div(problem.width, tile.columns)
@@ -57,12 +57,12 @@ def write(spec: Spec, x: Tensor, ys: list[Tensor], hs: list[Tensor]) -> list[Ten
 def project(
     spec: Spec, x: Tensor, y: Tensor | None, h: Tensor | None, phi: Tensor, reads: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    problem, tokens = _problem(spec, x), x.shape[0]
+    problem, tokens = problem_for(spec, x), x.shape[0]
     tile = tiles.project(problem)
     splits = tiles.splits(problem, tile, tokens, 7 if tile.blocks else 3)
     out = None if y is None else torch.empty_like(x)
     u = None if reads is None else x.new_empty(tokens, problem.width)
-    sums = _floats(x, splits, tokens, spec.logits + spec.streams)
+    sums = floats(x, splits, tokens, spec.logits + spec.streams)
     phi_rows = tiles.power_of_two(spec.logits * spec.streams)
     operands = {
         "X": _operand(problem, tile, x, 64),
@@ -83,9 +83,9 @@ def project(
 def coefficients(
     spec: Spec, x: Tensor, sums: Tensor | None, bias: Tensor, alpha: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    problem, tokens = _problem(spec, x), x.shape[0]
+    problem, tokens = problem_for(spec, x), x.shape[0]
     tile = tiles.gates(problem)
-    h, z = _floats(x, spec.logits, tokens), _floats(x, tokens, 0 if sums is None else sums.shape[2])
+    h, z = floats(x, spec.logits, tokens), floats(x, tokens, 0 if sums is None else sums.shape[2])
     operands = {"BIAS": bias, "ALPHA": alpha, "SUMS": sums, "H": h, "Z": None if sums is None else z}
     sizes = {"T": tokens, "splits": 0 if sums is None else sums.shape[0]}
     launch("coefficients", problem, tile, (ceil_div(tokens, tile.tokens),), operands, sizes)
@@ -93,7 +93,7 @@ def coefficients(
 
 
 def sinkhorn(spec: Spec, logits: Tensor, grad: Tensor | None) -> Tensor:
-    problem, tokens = _problem(spec, logits), logits.shape[0]
+    problem, tokens = problem_for(spec, logits), logits.shape[0]
     tile, out = tiles.gates(problem), torch.empty_like(logits)
     operands = {"LOGITS": logits, "GRAD": grad, "OUT": out}
     launch("sinkhorn", problem, tile, (ceil_div(tokens, tile.tokens),), operands, {"T": tokens})
@@ -110,11 +110,11 @@ def stats_columns(spec: Spec, norm: Norm | None) -> int:
 
 
 def read(spec: Spec, x: Tensor, weights: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
-    problem, tokens = _problem(spec, x), x.shape[0]
+    problem, tokens = problem_for(spec, x), x.shape[0]
     tile = tiles.read(problem, norm is not None)
     splits = ceil_div(problem.width, tile.columns)
     u = x.new_empty(tokens, problem.width, dtype=norm.dtype if norm else x.dtype)
-    stats = _floats(x, tokens, stats_columns(spec, norm))
+    stats = floats(x, tokens, stats_columns(spec, norm))
     operands: dict[str, Tensor | None] = {"X": x, "READS": weights, "U": u}
     if norm:
         operands |= {"WEIGHT": norm.weight, "BIAS": norm.bias, "STATS": stats}
@@ -128,7 +128,7 @@ def _inner_products(
 ) -> Tensor:
     spec, tokens, tile = problem.spec, x.shape[0], tiles.inner_products(problem)
     splits = tiles.splits(problem, tile, tokens, 3)
-    products = _floats(x, splits, tokens, spec.logits + spec.streams)
+    products = floats(x, splits, tokens, spec.logits + spec.streams)
     operands = {
         "X": _operand(problem, tile, x, 64),
         "G": _operand(problem, tile, g, 64),
@@ -143,7 +143,7 @@ def _inner_products(
 
 
 def write_products(spec: Spec, g: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return _inner_products(_problem(spec, x), x, g, y, None, None)[:, :, spec.streams : spec.logits].sum(0).T
+    return _inner_products(problem_for(spec, x), x, g, y, None, None)[:, :, spec.streams : spec.logits].sum(0).T
 
 
 class _Rows(NamedTuple):
@@ -160,7 +160,7 @@ class _Rows(NamedTuple):
     end: int
 
 
-def _table_rows(n: int) -> _Rows:
+def table_rows(n: int) -> _Rows:
     return _Rows(*accumulate([0, n, n, n, n * n, 1, 1, 1, 1]))
 
 
@@ -169,16 +169,26 @@ def _dz_dtype(x: Tensor) -> torch.dtype:
     return torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
 
 
-def _coefficients_backward(
-    problem: Problem, saved: Saved, products: Tensor, dh: Tensor | None, linked: bool, block: int
+def coefficients_backward(
+    problem: Problem,
+    saved: Saved,
+    products: Tensor | None,
+    dh: Tensor | None,
+    block: int,
+    *,
+    linked: bool,
+    summed: bool,
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor | None]:
-    """dz, the table of `streams_backward`, and the gradients of the gates and the pending reads."""
+    """dz, the table of `streams_backward`, and the gradients of the gates and the pending reads.
+
+    `linked` puts the mix in the table. `summed` says that `products` has the write's and the mix's too.
+    """
     spec, x, tile = problem.spec, saved.x, tiles.gates(problem)
-    tokens, rows = x.shape[0], _table_rows(spec.streams)
+    tokens, rows = x.shape[0], table_rows(spec.streams)
     programs = ceil_div(ceil_div(tokens, block) * block, tile.tokens)
     dz = x.new_empty(tokens, problem.padded_logits, dtype=_dz_dtype(x)) if spec.dynamic else None
-    table, d_gates = _floats(x, programs * tile.tokens * rows.end), _floats(x, programs, spec.logits + 3)
-    d_reads = _floats(x, spec.streams, tokens) if spec.single_pass else None
+    table, d_gates = floats(x, programs * tile.tokens * rows.end), floats(x, programs, spec.logits + 3)
+    d_reads = floats(x, spec.streams, tokens) if spec.single_pass and products is not None else None
     operands = {
         "PRODUCTS": products,
         "DH": dh,
@@ -194,23 +204,38 @@ def _coefficients_backward(
         "D_GATES": d_gates,
         "D_READS": d_reads,
     }
-    sizes = {"T": tokens, "splits": products.shape[0]}
-    settings = {"norm": saved.norm.kind if saved.norm else "", "stats": saved.stats.shape[1], "linked": linked}
+    sizes = {"T": tokens, "splits": 0 if products is None else products.shape[0]}
+    settings = {
+        "norm": saved.norm.kind if saved.norm else "",
+        "stats": saved.stats.shape[1],
+        "linked": linked,
+        "summed": summed,
+    }
     launch("coefficients_backward", problem, tile, (programs,), operands, sizes, rows=rows, block=block, **settings)
     return dz, table, d_gates.sum(0), d_reads
 
 
+def phi_backward(problem: Problem, x: Tensor, dz: Tensor, d_wide: Tensor) -> None:
+    """Fills the start of each lane's row of `d_wide`."""
+    tile = tiles.phi_backward(problem)
+    grid = (ceil_div(problem.spec.streams * problem.width, tile.columns), len(d_wide))
+    operands = {"X": x, "DZ": dz, "D_WIDE": d_wide}
+    launch("phi_backward", problem, tile, grid, operands, {"T": len(x)}, wide_size=d_wide.shape[1])
+
+
 def backward(spec: Spec, saved: Saved, du: Tensor, dh: Tensor | None, g: Tensor | None, y: Tensor | None) -> Gradients:
-    x, norm, problem = saved.x, saved.norm, _problem(spec, saved.x)
+    x, norm, problem = saved.x, saved.norm, problem_for(spec, saved.x)
     tokens, width = x.shape[0], problem.width
-    products = _inner_products(problem, x, g, y, du, norm)
+    products = _inner_products(problem, x, None if y is None else g, y, du, norm)
     dz_itemsize = _dz_dtype(x).itemsize
     tile, with_phi = tiles.streams_backward(problem, dz_itemsize), tiles.fuses_phi_gradient(problem, dz_itemsize)
-    dz, table, d_gates, d_reads = _coefficients_backward(problem, saved, products, dh, g is not None, tile.tokens)
+    dz, table, d_gates, d_reads = coefficients_backward(
+        problem, saved, products, dh, tile.tokens, linked=g is not None, summed=y is not None
+    )
 
     lanes = tiles.lanes(problem, tile, tokens)
     wide_size = (0 if saved.phi is None else saved.phi.numel()) + (2 * width if norm else 0)
-    dx, d_wide = torch.empty_like(x), _floats(x, lanes, wide_size)
+    dx, d_wide = torch.empty_like(x), floats(x, lanes, wide_size)
     dy = None if saved.writes_before is None else x.new_empty(tokens, width)
     operands = {
         "X": x if spec.dynamic or norm else None,
@@ -226,7 +251,7 @@ def backward(spec: Spec, saved: Saved, du: Tensor, dh: Tensor | None, g: Tensor 
     }
     grid = (ceil_div(width, tile.columns), lanes)
     settings = {
-        "rows": _table_rows(spec.streams),
+        "rows": table_rows(spec.streams),
         "norm": norm.kind if norm else "",
         "norm_bias": bool(norm and norm.bias is not None),
     }
@@ -243,15 +268,5 @@ def backward(spec: Spec, saved: Saved, du: Tensor, dh: Tensor | None, g: Tensor 
         **settings,
     )
     if dz is not None and not with_phi:
-        tile = tiles.phi_backward(problem)
-        grid = (ceil_div(spec.streams * width, tile.columns), lanes)
-        launch(
-            "phi_backward",
-            problem,
-            tile,
-            grid,
-            {"X": x, "DZ": dz, "D_WIDE": d_wide},
-            {"T": tokens},
-            wide_size=wide_size,
-        )
+        phi_backward(problem, x, dz, d_wide)
     return Gradients(dx, dy, d_wide.sum(0), d_gates, d_reads)

@@ -1,7 +1,7 @@
 """The errors that users are meant to catch."""
 
 
-class UnsupportedModel(Exception):
+class UnsupportedModel(RuntimeError):
     """The model cannot be converted. It is left as it was."""
 
     def __init__(self, cause: str, way_out: str = "", file: str | None = None, line: int | None = None) -> None:

@@ -12,7 +12,8 @@ STREAMS = "mhc_streams"
 """The attribute that holds a stack's `Streams`."""
 
 
-class SiteRecord(NamedTuple):
+@dataclass
+class SiteRecord:
     name: str
     """The path of its connection."""
     stack: int

@@ -1,7 +1,7 @@
 """What a conversion did: its sites, what it left alone, and the groups for recomputation."""
 
 import linecache
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -15,20 +15,13 @@ from torch import nn
 from mhc_compile.connection import Connection
 from mhc_compile.options import Options
 from mhc_compile.passes import recompute
-from mhc_compile.record import LeftAlone, records
+from mhc_compile.record import LeftAlone, SiteRecord, records
 from mhc_compile.training import routing_parameters
 
 
 @dataclass
-class Site:
-    name: str
+class Site(SiteRecord):
     connection: Connection
-    stack: int
-    layer: int
-    block: str
-    file: str | None
-    line: int | None
-    follows_write: bool
     group: int
     kept_bytes: int
     """Predicted: what it keeps for the backward pass, per token, beyond what the plain model keeps."""
@@ -119,12 +112,10 @@ def report(model: nn.Module) -> Report:
         first_group = sites[-1].group + 1 if sites else 0
         for number, group in enumerate(recompute.groups(follows, [c.spec.group for c in connections]), first_group):
             for i in group:
-                name, stack, layer, block, file, line, _ = record.sites[i]
-                name, block = (f"{path}.{part}".strip(".") for part in (name, block))
-                kept = recompute.kept_bytes(connections[i], i == group.start, itemsize)
-                sites.append(
-                    Site(name, connections[i], first_stack + stack, layer, block, file, line, follows[i], number, kept)
-                )
+                site, kept = record.sites[i], recompute.kept_bytes(connections[i], i == group.start, itemsize)
+                name, block = (f"{path}.{part}".strip(".") for part in (site.name, site.block))
+                site = replace(site, name=name, block=block, stack=first_stack + site.stack)
+                sites.append(Site(**vars(site), connection=connections[i], group=number, kept_bytes=kept))
     left_alone = [entry for record in found.values() for entry in record.left_alone]
     return Report(
         next(iter(found.values())).options, sites, left_alone, sum(p.numel() for _, p in routing_parameters(model))

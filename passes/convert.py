@@ -93,7 +93,7 @@ def _record(plan: Plan, paths: dict[Site, str], options: Options) -> Record:
             sites.append(
                 (facts(site.out).index, SiteRecord(paths[site], number, site.layer, site.block, file, line, follows))
             )
-    return Record(options, [site for _, site in sorted(sites)], plan.left_alone)
+    return Record(options, [site for _, site in sorted(sites, key=lambda pair: pair[0])], plan.left_alone)
 
 
 def _convert_source(model: nn.Module, inputs: Inputs | None, options: Options) -> tuple[Record, SourcePlan]:

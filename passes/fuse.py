@@ -61,8 +61,7 @@ def _output(node: Node, index: int) -> Node | None:
 
 def fuse_norm(read: Node) -> bool:
     u, x, spec = _output(read, 0), value_of(read.args[0]), decode(str(read.args[4]))
-    # A single-pass read shares its pass with the write, which sees only some of a token's columns.
-    if u is None or len(read.args) > 5 or spec.single_pass or not engine_for(spec, x).fuses_norm(spec, spec.width(x)):
+    if u is None or len(read.args) > 5 or not engine_for(spec, x).fuses_norm(spec, spec.width(x)):
         return False
     norm = find_norm(u)
     if norm is None or value_of(norm.nodes[-1]).shape != value_of(u).shape:

@@ -43,8 +43,9 @@ def explain_width_errors(cls: Any) -> dict[str, Any]:
             if not any(s.count > 1 and {str(s.row), str(s.width)} <= set(numbers) for s in _stacks(self)):
                 raise
             edited = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith("mhc/")]
+            line = edited[-1].line if edited else "forward"
             raise UnsupportedModel(
-                f"Code that did not run during conversion met the streams: `{edited[-1].line if edited else error}`.",
+                f"Code that did not run during conversion met the streams: `{line}` ({error}).",
                 "Convert again, and pass transform example_inputs that take this path.",
             ) from error
 

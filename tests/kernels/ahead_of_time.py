@@ -25,6 +25,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 CASES = [
     (Spec(group=5), 4096, BF16, {"sites": 5}),
+    (Spec(variant="single-pass"), 4096, BF16, {}),
     (Spec(8), 2560, BF16, {"norm": "layer"}),
     (Spec(3, "hc"), 100, FP32, {}),
 ]
@@ -39,7 +40,7 @@ MORE_CASES = [
     (Spec(8), 1024, FP32, {}),
     (Spec(8), 4096, FP16, {"tokens": 16}),
     (Spec(6, eps=1e-6, mix_tanh=True, mix_top_k=2), 1024, BF16, {}),
-    (Spec(variant="single-pass"), 4096, BF16, {}),
+    (Spec(2, "single-pass"), 1000, BF16, {"norm": "layer"}),
     (Spec(dynamic=False), 4096, BF16, {}),
 ]
 

@@ -20,3 +20,10 @@ def test_compiles_within_shared_memory_and_without_spills(target):
 def test_planned_traffic():
     assert survey.traffic(Spec()) == {"project": 9, "read": 5, "inner_products": 10, "streams_backward": 14}
     assert sum(survey.traffic(Spec(), fused=False).values()) == 46
+
+
+def test_planned_traffic_of_the_single_pass_variant():
+    units = survey.traffic(Spec(variant="single-pass"))
+    assert units == pytest.approx(
+        {"project": 10, "read": 2, "parameters_backward": 5, "single_pass_backward": 15}, abs=0.02
+    )

@@ -92,7 +92,7 @@ def test_every_stream_count(kernels, streams):
 @pytest.mark.parametrize("dynamic", [True, False])
 def test_every_variant(kernels, mode, variant, dynamic):
     spec = Spec(3, variant, dynamic, sinkhorn_iters=4, kernels=kernels, group=3)
-    check(spec, tokens=5, mode=mode, norm="" if spec.single_pass else "rms")
+    check(spec, tokens=5, mode=mode, norm="rms")
 
 
 @pytest.mark.parametrize(
@@ -136,8 +136,7 @@ def test_every_element_is_written_at_any_width(kernels, width):
     mode=st.sampled_from(["fused", "linked", "unlinked"]),
 )
 def test_fp64_is_exact_for_any_shape(streams, variant, tokens, width, group, mode):
-    norm = "" if variant == "single-pass" else "layer"
-    check(Spec(streams, variant, group=group), tokens, width, torch.float64, mode, norm, depth=4)
+    check(Spec(streams, variant, group=group), tokens, width, torch.float64, mode, "layer", depth=4)
 
 
 @pytest.mark.parametrize("mode", ["fused", "linked"])
@@ -150,3 +149,8 @@ def test_results_repeat_bit_for_bit_with_and_without_replay(kernels, mode, dtype
         return torch.autograd.grad(out.float().square().sum(), list(leaves.values()))
 
     assert all(map(torch.equal, gradients(1), gradients(depth)))
+
+
+@pytest.mark.parametrize(("streams", "norm", "group"), [(4, "rms", 3), (4, "layer", 1), (2, "", 2)])
+def test_the_single_pass_kernels(streams, norm, group):
+    check(Spec(streams, "single-pass", kernels="triton", group=group), 37, 136, torch.bfloat16, "fused", norm, depth=4)

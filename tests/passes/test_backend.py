@@ -7,7 +7,7 @@ import mhc_compile as mhc
 from mhc_compile.passes.capture import main_output, output_tensors
 from mhc_compile.passes.fuse import fuse
 from tests import oracle
-from tests.helpers import assert_same, build, converted, gradients, llama, randomise
+from tests.helpers import DEVICE, assert_same, build, converted, gradients, llama, randomise
 from tests.zoo import Block, LanguageModel, MoEBlock, tokens
 
 
@@ -16,7 +16,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-def fused_like_eager(model, inputs, **settings):
+def fused_like_eager(model, inputs, tolerance=1e-4, **settings):
     """Fuses, runs without Inductor, and compares with eager mode. Returns what was fused in each graph."""
     counts = []
 
@@ -29,7 +29,7 @@ def fused_like_eager(model, inputs, **settings):
         torch.manual_seed(0)
         outputs = output_tensors(run(**inputs))
         results.append({"output": outputs[0]} | gradients(model, sum(x.sin().sum() for x in outputs)))
-    assert_same(*results)
+    assert_same(*results, tolerance)
     return counts
 
 
@@ -57,6 +57,13 @@ def test_other_layouts_stay_right(name, counts):
 def test_side_consumers_do_not_stop_fusion():
     inputs = tokens() | {"output_hidden_states": True, "use_cache": False}
     assert sum(count.boundaries for count in fused_like_eager(converted("llama"), inputs)) == 3
+
+
+def test_the_single_pass_kernels_with_side_consumers():
+    model = converted("llama", variant="single-pass", kernels="triton", sinkhorn_iters=2, recompute=3)
+    inputs = {"input_ids": tokens()["input_ids"].to(DEVICE), "output_hidden_states": True, "use_cache": False}
+    model.to(DEVICE, torch.bfloat16)(**inputs)  # transformers installs its hooks under a lock, which Dynamo refuses
+    assert fused_like_eager(model, inputs, 0.1, fullgraph=True) == [(3, 4)]
 
 
 def test_dynamic_shapes():
