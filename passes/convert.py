@@ -101,7 +101,7 @@ def _convert_source(model: nn.Module, inputs: Inputs | None, options: Options) -
     plan = detect(run.graph, options.layers)
     if mark_stashed_operands(plan):
         plan = detect(run.graph, options.layers)
-    planner = SourcePlanner(model, edit_everything=options.variant == "single-pass")
+    planner = SourcePlanner(model, options.spec())
     source = planner.plan(run, plan)
     if source.depends_on_training() and options.layers is None:
         _add_training_paths(model, run.inputs, planner, source)

@@ -61,6 +61,11 @@ class _Detector:
         links: Any = nx.DiGraph()
         links.add_nodes_from(candidates)
         links.add_edges_from((before, site) for site in candidates if (before := _predecessor(site, by_out)))
+        for site in candidates:  # of two sites on one x, one inside the other, the outer one carries the trunk on
+            rivals = [by_out[node] for node in readers(site.x) if node in by_out and node is not site.out]
+            if not links[site] and any(between(site.out, rival.term_nodes()) for rival in rivals):
+                links.remove_node(site)
+                self.leave([site], "lies inside the branch of another site")
         queue = [nx.dag_longest_path(links.subgraph(part).copy()) for part in nx.weakly_connected_components(links)]
         chains, taken, inside = [], set[Node](), set[Node]()
         while queue:
@@ -153,8 +158,14 @@ def _call_of(site: Site) -> tuple[tuple[str, int], ...]:
     return tuple(_common_start(scopes))
 
 
+def _place(site: Site) -> str:
+    """The path of the branch's first learned module. A tied weight's own name may be that of another layer."""
+    scope = _scope(next(node for node in in_order(site.branch) if facts(node).learned))
+    return scope if re.search(r"\d", scope) else site.weight.rpartition(".")[0]
+
+
 def _number_layers(stack: Stack) -> None:
-    paths: list[Any] = [site.weight.split(".")[:-1] for site in stack]
+    paths = [_place(site).split(".") for site in stack]
     shared = len(_common_start(paths))
 
     def block(path: list[str]) -> str:

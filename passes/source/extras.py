@@ -59,11 +59,16 @@ def collapse_hidden_states(cls: Any) -> dict[str, Any]:
     def collapse(self: Any, states: Any) -> Any:
         if not isinstance(states, tuple):
             return states
-        stacks = _stacks(self)
-        for streams in stacks:
-            if all(other.width != streams.row for other in stacks):
-                states = tuple(streams(x) if isinstance(x, Tensor) and x.ndim == 3 else x for x in states)
-        return states
+        stacks, collapsed, stage, tokens = _stacks(self), [], -1, None
+        for x in states:
+            if isinstance(x, Tensor) and x.ndim == 3:
+                # In a pyramid one stage's streams can be as wide as a later stage. Each has its own token count.
+                stage, tokens = min(stage + int(x.shape[:2] != tokens), len(stacks) - 1), x.shape[:2]
+                is_ambiguous = any(streams.width == x.shape[-1] for streams in stacks)
+                owners = [s for s in ([stacks[stage]] if is_ambiguous else stacks) if s.is_wide(x)]
+                x = owners[0](x) if owners else x
+            collapsed.append(x)
+        return tuple(collapsed)
 
     @wraps(inner)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:

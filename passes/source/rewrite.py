@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from mhc_compile.kernels.spec import Spec
 from mhc_compile.passes.candidates import Site
 from mhc_compile.passes.capture import Capture
 from mhc_compile.passes.detect import Plan
@@ -67,9 +68,9 @@ class SourcePlan:
 
 
 class SourcePlanner:
-    def __init__(self, model: nn.Module, edit_everything: bool) -> None:
+    def __init__(self, model: nn.Module, spec: Spec) -> None:
         self.paths = {module: name for name, module in model.named_modules()}
-        self.context, self.edit_everything = Context(), edit_everything
+        self.context, self.spec = Context(), spec
         self.names: dict[Any, str] = {}
         self.taken: dict[Any, set[str]] = defaultdict(set)
         self.homes: dict[tuple[nn.Module, str], Home] = {}
@@ -83,8 +84,8 @@ class SourcePlanner:
             lookup = f".of({keys[site]})" if keys[site] else ""
             sites.edit(self.context, placement, f"{placement.method.self_name}.{slots[site].name}{lookup}")
         homes = []
-        for stack in plan.stacks:
-            editor = TrunkEditor(self.context, capture, [placements[site] for site in stack])
+        editors = [TrunkEditor(self.context, capture, [placements[site] for site in stack]) for stack in plan.stacks]
+        for stack, editor in zip(plan.stacks, editors, strict=True):
             assert editor.loop.module is not None
             attributes = [slots[site][:2] for site in stack]
             home = next((self.homes[attribute] for attribute in attributes if attribute in self.homes), None)
@@ -92,7 +93,7 @@ class SourcePlanner:
                 others = {id(other) for other in self.homes.values() if other.module is editor.loop.module}
                 home = Home(editor.loop.module, STREAMS + (f"_{len(others)}" if others else ""))
             self.homes |= dict.fromkeys(attributes, home)
-            editor.edit(home.name, self.edit_everything)
+            editor.edit(home.name, self.spec, {other.sites[0].width for other in editors if other.loop is editor.loop})
             home.users |= editor.users
             home.exit = home.exit or editor.exit
             homes.append(home)

@@ -22,7 +22,7 @@ class Edit(NamedTuple):
 
     span: Span
     parts: tuple[str | Span, ...]
-    rank: int = 0
+    rank: float = 0
     """Among edits of one span, a higher rank goes first, or outside."""
 
 
@@ -86,11 +86,11 @@ class File:
         before = self.data[self.line_starts[statement.lineno - 1] : start].decode()
         return None if before.strip() else before
 
-    def insert_before(self, statement: ast.stmt, code: str, rank: int = 0) -> Edit:
+    def insert_before(self, statement: ast.stmt, code: str, rank: float = 0) -> Edit:
         indent, (start, _) = self.indent(statement), self.span(statement)
         return Edit((start, start), (code + ("; " if indent is None else "\n" + indent),), rank)
 
-    def insert_after(self, statement: ast.stmt, code: str, rank: int = 0) -> Edit:
+    def insert_after(self, statement: ast.stmt, code: str, rank: float = 0) -> Edit:
         indent, (_, end) = self.indent(statement), self.span(statement)
         line_end = self.line_starts[statement.end_lineno or 0]
         rest = self.data[end:line_end].rstrip(b"\n")
@@ -98,7 +98,7 @@ class File:
             return Edit((end, end), ("; " + code,), rank)
         return Edit((end + len(rest),) * 2, ("\n" + indent + code,), rank + len(indent))
 
-    def wrap(self, node: ast.AST, before: str, after: str = ")", rank: int = 0) -> Edit:
+    def wrap(self, node: ast.AST, before: str, after: str = ")", rank: float = 0) -> Edit:
         return Edit(self.span(node), (before, self.span(node), after), rank)
 
     def render(self, span: Span, edits: Iterable[Edit]) -> str:

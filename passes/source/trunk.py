@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from torch import nn
 from torch.fx import Node
 
+from mhc_compile.kernels.spec import Spec
 from mhc_compile.passes.capture import Capture, step_of
 from mhc_compile.passes.facts import facts
 from mhc_compile.passes.frames import Call, Step
@@ -26,7 +27,7 @@ class TrunkEditor:
         self.aware = {call for step in ends for call in step.call.ancestry()}
         """The calls that see the streams."""
         self.loop = self._loop_call([*ends, step_of(self.sites[-1].end)])
-        self.name = ""
+        self.name, self.rank = "", 2 + self.sites[0].width * 1e-9
         self.users: set[nn.Module] = set()
         """The modules whose edited code refers to the stack's `Streams`."""
         self.exit: nn.Module | None = None
@@ -54,12 +55,12 @@ class TrunkEditor:
         method = seeing and self.context.method(seeing.call)
         return (seeing, method) if seeing and method else None
 
-    def edit(self, name: str, edit_everything: bool) -> None:
-        """`edit_everything` is for streams with columns of their own at the end, which no op may touch."""
+    def edit(self, name: str, spec: Spec, widths: set[int]) -> None:
+        """`widths` are those of all the stacks that the same method runs."""
         self.name = name
         for site in self.sites:
             for step, ops in self._expressions(site.trunk):
-                if how := each.mode(ops, self.wide, site.width, edit_everything):
+                if how := each.mode(ops, self.wide, site.width, edit_everything=spec.tail > 0):
                     method = self.context.method(step.call)
                     if method is None:
                         raise refusal(step, "This op on the residual trunk is not in a method that can be edited.")
@@ -69,7 +70,7 @@ class TrunkEditor:
         collapsed_at = self._collapse_at_end()
         for value in (*self.wide, self.sites[0].x):
             self._side_consumers(value, collapsed_at if value is self.sites[-1].end else None)
-        self._stashes()
+        self._stashes(ambiguous=spec.streams > 1 and spec.row(self.sites[0].width) in widths)
 
     def _expressions(self, ops: list[Node]) -> Iterator[tuple[Step, list[Node]]]:
         """Groups trunk ops by the outermost expression that they are part of."""
@@ -99,12 +100,14 @@ class TrunkEditor:
                     continue  # the stack's input has the plain width
                 if step not in reading:
                     if not after_read and not _asks_leading_size(method, holder):
-                        self.context.add(method, method.file.wrap(holder, f"{self.streams(method)}.narrow(", rank=2))
+                        self.context.add(
+                            method, method.file.wrap(holder, f"{self.streams(method)}.narrow(", rank=self.rank)
+                        )
                 elif after_read and placement and ast.unparse(holder) in self._rebound(value, step):
                     text = f"{self.streams(method)}({placement.skip_name}.source)"
-                    self.context.add(method, Edit(method.file.span(holder), (text,), rank=2))
+                    self.context.add(method, Edit(method.file.span(holder), (text,), rank=self.rank))
                 else:
-                    self.context.add(method, method.file.wrap(holder, f"{self.streams(method)}(", rank=2))
+                    self.context.add(method, method.file.wrap(holder, f"{self.streams(method)}(", rank=self.rank))
 
     def _rebound(self, value: Node, step: Step) -> list[str]:
         """The variables in which the read has replaced `value` by the branch's input."""
@@ -150,7 +153,9 @@ class TrunkEditor:
             roots = {key.split("[")[0].split(".")[0] for key, value in held.items() if value is end}
             if holding := sorted(roots & names(statement, ast.Store)):
                 for name in [name for name in holding if name in after.held] or holding:
-                    edit = method.file.insert_after(statement, f"{name} = {self.streams(method)}({name})")
+                    edit = method.file.insert_after(
+                        statement, f"{name} = {self.streams(method)}({name})", -self.rank / 4
+                    )
                     self.context.add(method, edit)
                 if statement is chain[-1] and any(isinstance(outer, ast.For | ast.While) for outer in chain):
                     raise refusal(made_by, "The stack ends in the middle of this loop.")
@@ -166,14 +171,19 @@ class TrunkEditor:
         self.exit = next(s.call.module for s in reversed(list(step_of(end).ancestry())) if len(s.call.scope) > depth)
         return facts(made_by.made[-1]).index + 1
 
-    def _stashes(self) -> None:
-        """Collapses the trunk where the loop puts it aside, as hidden states, also under flags that were off."""
+    def _stashes(self, ambiguous: bool) -> None:
+        """Collapses the trunk where the loop puts it aside, as hidden states, also under flags that were off.
+
+        `ambiguous` says that the streams are as wide as another stack's plain trunk.
+        """
         method = self.context.method(self.loop)
         assert method is not None
         steps = [*self.loop.steps, *([self.loop.last] if self.loop.last else [])]
         variables = {
             key for step in steps for key, value in step.held.items() if isinstance(value, Node) and value in self.wide
         }
+        last = step_in(self.loop, step_of(self.sites[-1].end))
+        outermost, *_, block_call = self.context.statements(last) * 2
         for node in ast.walk(method.tree):
             match node:
                 case ast.Call(func=ast.Attribute(attr="append"), args=[kept]):
@@ -190,8 +200,24 @@ class TrunkEditor:
                     pass
                 case _:
                     continue
-            if ast.unparse(kept) in variables:
-                self.context.add(method, method.file.wrap(kept, f"{self.streams(method)}(", rank=2))
+            while ast.unparse(kept) not in variables and (inner := _viewed(kept)):
+                kept = inner
+            if ast.unparse(kept) in variables and (self.exit or kept.lineno <= (outermost.end_lineno or 0)):
+                if ambiguous and outermost.lineno <= kept.lineno < block_call.lineno:
+                    cause = "This loop keeps the trunk of stages whose plain width is that of another stage's streams."
+                    raise refusal(last, cause, "Choose another number of streams.")
+                # Where stacks share the code, the narrowest goes first, so that none collapses another's result.
+                self.context.add(method, method.file.wrap(kept, f"{self.streams(method)}(", rank=self.rank))
+
+
+def _viewed(node: ast.AST) -> ast.expr | None:
+    """The `x` of `x[...]` or of `x.method(...)`, if the result can hold its values."""
+    match node:
+        case ast.Subscript(value=inner):
+            return inner
+        case ast.Call(func=ast.Attribute(value=inner, attr=name)) if name not in ("size", "dim", "numel"):
+            return inner
+    return None
 
 
 def _is_early(method: Method, statement: ast.AST) -> bool:

@@ -156,6 +156,11 @@ class Dicts(Block):
         return {"x": state["x"] + self.attn(self.norm1(state["x"]))}["x"]
 
 
+class FeedsItsOwnBranch(Block):
+    def forward(self, x):
+        return x + self.mlp(self.norm2(x + self.attn(self.norm1(x))))
+
+
 class OnlyNorms(Block):
     def forward(self, x):
         x = x + self.norm1(x)
@@ -277,7 +282,7 @@ class FusedAddBlock(Block):
 BLOCKS = {
     FreeHelper: 2, MethodHelper: 4, BoundHelper: 4, Inherits: 4, Private: 4, OneLine: 4, AddsInPlace: 4, Subtracts: 4,
     TrainingArm: 4, TrunkDropout: 4, InlineNorm: 4, LongInlineNorm: 4, LearnedSkip: 4, SplitParallel: 2, Transposes: 4,
-    ReusesInput: 4, Masks: 4, Dicts: 2, OnlyNorms: 4, sequential_block: 4,
+    ReusesInput: 4, Masks: 4, Dicts: 2, OnlyNorms: 4, FeedsItsOwnBranch: 2, sequential_block: 4,
 }  # fmt: skip
 MODELS = {
     Reinjects: 4,
@@ -419,3 +424,19 @@ def test_a_model_with_its_own_hyper_connections_is_recognised():
 
     with pytest.raises(mhc.AlreadyConverted, match="of its own"):
         mhc.transform(tiny_model(transformers.DeepseekV4ForCausalLM))
+
+
+class KeepsOnRequest(LanguageModel):
+    def forward(self, input_ids, keep=False):
+        x, kept = self.embed(input_ids), []
+        for block in self.blocks:
+            x = block(x)
+            if keep:
+                kept.append(x[:, 0].detach())
+        return self.head(x), kept
+
+
+def test_a_stash_under_a_flag_that_was_off_is_collapsed():
+    model, inputs = KeepsOnRequest().eval(), tokens() | {"keep": True}
+    want = dict(enumerate(model(**inputs)[1]))
+    assert_same(dict(enumerate(mhc.transform(model)(**inputs)[1])), want)

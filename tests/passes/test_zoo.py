@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import mhc_compile as mhc
 from mhc_compile.passes.capture import main_output, output_tensors
@@ -76,3 +77,11 @@ def test_hidden_states_keep_their_shape_and_start(name, return_dict):
 def test_channels_first_is_refused():
     with pytest.raises(mhc.UnsupportedModel, match=r"modeling_convnext.py:\d+.*channels are not the last"):
         mhc.transform(build("convnext"))
+
+
+def test_hidden_states_of_a_pyramid_whose_widths_collide():
+    sizes = {"hidden_sizes": [8, 16, 32, 64], "num_attention_heads": [1] * 4, "depths": [2] * 4, "image_size": 64}
+    model, pixels = transformers.PvtModel(transformers.PvtConfig(**sizes)).eval(), torch.randn(2, 3, 64, 64)
+    want = model(pixels, output_hidden_states=True).hidden_states
+    got = mhc.transform(model)(pixels, output_hidden_states=True).hidden_states
+    assert all(oracle.error(a, b) < 1e-5 for a, b in zip(got, want, strict=True))
