@@ -13,6 +13,7 @@ import mhc_compile as mhc
 from benchmarks.chains import Chain
 from benchmarks.timing import DEVICE, ON_GPU
 from mhc_compile import measure
+from mhc_compile.passes.probe import Inputs
 
 
 def llama(layers, width, **config):
@@ -33,17 +34,13 @@ def step():
         "recompute on": {},
         "single-pass": {"variant": "single-pass"},
     }
-    ids, steps = torch.randint(256, shape, device=DEVICE), {}
-
-    def train(model):
-        model(ids)[0].float().square().mean().backward()
-        model.zero_grad()
+    inputs, steps = Inputs.of(torch.randint(256, shape, device=DEVICE)), {}
 
     for name, options in settings.items():
         with DEVICE:
             model = llama(8, width, vocab_size=256).to(dtype)
         backend = "inductor" if options is None else mhc.backend(model, **options)
-        steps[name] = partial(train, torch.compile(model, backend=backend, dynamic=False))
+        steps[name] = partial(measure.training_step, torch.compile(model, backend=backend, dynamic=False), inputs)
     times = measure.wall_seconds(steps, DEVICE, repeats=9)
     return [
         {

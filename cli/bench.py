@@ -8,14 +8,11 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from torch import nn
 
 import mhc_compile as mhc
 from mhc_compile import measure
 from mhc_compile.cli import flags
 from mhc_compile.cli.loading import open_model, running
-from mhc_compile.cli.workload import batch_for, pick_device
-from mhc_compile.passes.capture import main_output
 from mhc_compile.reporting import format_bytes, format_table
 
 
@@ -33,9 +30,9 @@ def bench(
     as_json: flags.AsJson = False,
 ) -> None:
     """Measure the step time and memory that mHC adds, in bf16 if on a GPU. The file is executed."""
-    source, place = open_model(model, build), pick_device(device)
+    source, place = open_model(model, build), flags.pick_device(device)
     plain = source.model(weights=True).to(place, torch.bfloat16 if place.type == "cuda" else None).train()
-    inputs = batch_for(source, plain, example_inputs, batch, length)
+    inputs = measure.batch_for(plain, example_inputs and source.evaluate(example_inputs), batch, length)
     models: dict[str, Any] = {
         "plain": plain,
         "mhc": mhc.transform(copy.deepcopy(plain), inputs if example_inputs else None, **options),
@@ -45,11 +42,7 @@ def bench(
             name: torch.compile(each, backend="mhc" if name == "mhc" else "inductor") for name, each in models.items()
         }
 
-    def step(each: nn.Module) -> None:
-        main_output(inputs.feed(each)).float().square().mean().backward()
-        each.zero_grad()
-
-    steps = {name: partial(step, each) for name, each in models.items()}
+    steps = {name: partial(measure.training_step, each, inputs) for name, each in models.items()}
     with running(Path(model).resolve(), "a training step"):
         results: dict[str, Any] = {
             name: {"step_seconds": t} for name, t in measure.wall_seconds(steps, place, repeats).items()

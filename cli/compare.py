@@ -19,7 +19,6 @@ from mhc_compile import plots
 from mhc_compile.cli import flags
 from mhc_compile.cli.loading import UserError, open_model, running
 from mhc_compile.cli.output import staged
-from mhc_compile.cli.workload import pick_device
 from mhc_compile.comparison import Trial
 from mhc_compile.options import CHOICES
 from mhc_compile.record import records
@@ -107,7 +106,7 @@ def compare(
     if plot and plot.suffix not in (".png", ".svg", ".pdf"):
         raise UserError("--plot takes a .png, .svg or .pdf file.")
     source, runs = open_model(model, build), []
-    trial = Trial(_tokens(data, tokenizer), steps, batch, length, lr, pick_device(device))
+    trial = Trial(_tokens(data, tokenizer), steps, batch, length, lr, flags.pick_device(device))
     with Progress(console=Console(stderr=True)) as progress:
         for seed in range(seeds):
             torch.manual_seed(seed)

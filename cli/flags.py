@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any
 
+import torch
 import typer
 
 from mhc_compile.cli.loading import UserError
@@ -36,6 +37,13 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "mix_tanh": (bool, "Bound the mix logits with tanh."),
     "mix_top_k": (int | None, "Keep this many entries in each row of the mix."),
 }
+
+
+def pick_device(name: str | None) -> torch.device:
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"--device {name} cannot be used: {error}") from error
 
 
 def _parse_layers(text: str) -> slice | list[int]:

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 
 import mhc_compile as mhc
+from mhc_compile import measure
 from mhc_compile.cli import flags
 from mhc_compile.cli.loading import open_model
 from mhc_compile.cli.output import staged
-from mhc_compile.cli.workload import batch_for
 from mhc_compile.record import records
 
 
@@ -34,7 +34,9 @@ def plan(
     """Split the model into pipeline stages, and predict their time and memory. The file is executed."""
     source, microbatches = open_model(model, build), 2 * ranks if microbatches is None else microbatches
     built = source.model(weights=False)
-    inputs = batch_for(source, built, example_inputs, batch or max(1, microbatches), length)
+    inputs = measure.batch_for(
+        built, example_inputs and source.evaluate(example_inputs), batch or max(1, microbatches), length
+    )
     if not records(built):
         mhc.transform(built, inputs if example_inputs else None, **options)
     result = mhc.plan_pipeline(built, inputs, ranks, microbatches, schedule, memory_cap=memory_cap and memory_cap * 1e9)

@@ -1,8 +1,10 @@
 """What a site computes, in a form that can travel through a graph as one string."""
 
+import zlib
 from ast import literal_eval
 from dataclasses import dataclass, fields
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -10,6 +12,9 @@ from torch import Tensor
 
 MAX_STREAMS = 8
 PENDING_COLUMNS = 2 * MAX_STREAMS
+
+REVISION = f"{zlib.crc32(b''.join(path.read_bytes() for path in sorted(Path(__file__).parent.glob('*.py')))):x}"
+"""Leads every encoded spec. torch caches a compiled graph by its ops' arguments, not by what the ops expand to."""
 
 
 @dataclass(frozen=True)
@@ -52,12 +57,12 @@ class Spec:
         return self.streams * width + self.tail
 
     def encode(self) -> str:
-        return " ".join(f"{field.name}={getattr(self, field.name)!r}" for field in fields(self))
+        return " ".join([REVISION, *(f"{field.name}={getattr(self, field.name)!r}" for field in fields(self))])
 
 
 @cache
 def decode(text: str) -> Spec:
-    pairs = (item.split("=") for item in text.split())
+    pairs = (item.split("=") for item in text.split()[1:])
     return Spec(**{name: literal_eval(value) for name, value in pairs})
 
 

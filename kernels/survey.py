@@ -66,5 +66,6 @@ def write_sources(found: Iterable[Launch], folder: Path) -> list[Path]:
     texts = {generate.source(launch.kernel): launch.kernel.name for launch in found}
     paths = [folder / generate.filename(name, text) for text, name in texts.items()]
     for path, text in zip(paths, texts, strict=True):
-        path.write_text(text, encoding="utf-8")
+        if not path.exists():  # one that does has this text, or the user's edits to it
+            path.write_text(text, encoding="utf-8")
     return paths

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from mhc_compile.kernels import site
-from mhc_compile.kernels.spec import routing_dtype
+from mhc_compile.kernels.spec import REVISION, routing_dtype
 from mhc_compile.options import Options
 
 
 def _spec_text(streams: int, sinkhorn_iters: int, kernels: str) -> str:
     if not torch.compiler.is_compiling():
         Options(sinkhorn_iters=sinkhorn_iters, kernels=kernels)
-    return f"streams={streams} sinkhorn_iters={operator.index(sinkhorn_iters)} kernels='{kernels}'"
+    return f"{REVISION} streams={streams} sinkhorn_iters={operator.index(sinkhorn_iters)} kernels='{kernels}'"
 
 
 def _streams(x: Tensor) -> int:

@@ -1,4 +1,4 @@
-"""Measuring time and memory, for the `bench` command and the benchmarks."""
+"""Measuring time and memory, for the commands and the benchmarks."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -7,6 +7,30 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from mhc_compile.passes.capture import main_output
+from mhc_compile.passes.probe import Inputs, guess_inputs, without_cache
+
+
+def batch_for(model: nn.Module, example_inputs: Any, batch: int, length: int) -> Inputs:
+    """The example inputs on the model's device or, without any, random tokens of the given size."""
+    device = next(model.parameters()).device
+
+    def resized(x: Tensor) -> Tensor:
+        if x.is_floating_point():
+            raise ValueError("This model does not take tokens alone. Add example_inputs.")
+        return x.flatten()[torch.randint(x.numel(), (batch, length), device=device)]
+
+    if example_inputs is None:
+        return without_cache(model, tree_map_only(Tensor, resized, next(guess_inputs(model))))
+    return without_cache(model, tree_map_only(Tensor, lambda x: x.to(device), Inputs.of(example_inputs)))
+
+
+def training_step(model: nn.Module, inputs: Inputs) -> None:
+    """Forward and backward, with a loss that suits any output."""
+    main_output(inputs.feed(model)).float().square().mean().backward()
+    model.zero_grad()
 
 
 def clock(device: torch.device) -> float:

@@ -23,21 +23,25 @@ REFUSAL = "this is an mHC model; load it with mhc_compile.from_pretrained(path)"
 def _describe_inputs(inputs: Inputs) -> dict[str, Any]:
     """Example inputs as JSON. Float tensors keep only their shape, and other objects are left out."""
 
-    def describe(value: Any) -> Any:
+    def describe(value: Any, name: str = "input_ids") -> Any:
         if not isinstance(value, Tensor):
             return {"value": value if isinstance(value, bool | int | float | str) else None}
         if value.is_floating_point() or value.is_meta:
             return {"shape": list(value.shape), "float": value.is_floating_point()}
-        # Which tokens differ is all that matters, and the user's text stays out of the checkpoint.
-        return {"shape": list(value.shape), "dtype": str(value.dtype), "runs": _runs(value)}
+        # Placeholders for images and sizes matter to the conversion. The user's text stays out of the checkpoint.
+        return {
+            "shape": list(value.shape),
+            "dtype": str(value.dtype),
+            "runs": _runs(value, name.endswith(("input_ids", "labels"))),
+        }
 
-    return {"args": [describe(v) for v in inputs.args], "kwargs": {k: describe(v) for k, v in inputs.kwargs.items()}}
+    return {"args": [describe(v) for v in inputs.args], "kwargs": {k: describe(v, k) for k, v in inputs.kwargs.items()}}
 
 
-def _runs(value: Tensor) -> list[list[int]]:
-    """The tensor as (value, length) runs. A value that never repeats in a row is text, and becomes 1."""
+def _runs(value: Tensor, is_text: bool) -> list[list[int]]:
+    """The tensor as (value, length) runs. In text or a long tensor, a value that is not in a run becomes 0 or 1."""
     values, lengths = value.flatten().long().unique_consecutive(return_counts=True)
-    if value.numel() > 16:
+    if is_text or value.numel() > 16:
         values = torch.where(lengths > 3, values, values.clamp(max=1))
     values, lengths = values.repeat_interleave(lengths).unique_consecutive(return_counts=True)
     return torch.stack([values, lengths], 1).tolist()

@@ -36,6 +36,12 @@ class Inputs(NamedTuple):
         return model(*self.args, **self.kwargs)
 
 
+def without_cache(model: nn.Module, inputs: Inputs) -> Inputs:
+    """A key-value cache would hold activations for nothing in training."""
+    takes_it = "use_cache" in inspect.signature(model.forward).parameters
+    return Inputs(inputs.args, {"use_cache": False} | inputs.kwargs) if takes_it else inputs
+
+
 def attribute_snapshot(model: nn.Module) -> Callable[[], None]:
     """Returns a function that gives each module its present attributes, children and hooks again."""
     states = [vars(module) for module in model.modules()]

@@ -1,18 +1,11 @@
 """Cuts a batch into microbatches."""
 
-import inspect
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mhc_compile.passes.probe import Inputs
-
-
-def without_cache(model: nn.Module, inputs: Inputs) -> Inputs:
-    """A key-value cache would hold every microbatch's activations for nothing."""
-    takes_it = "use_cache" in inspect.signature(model.forward).parameters
-    return Inputs(inputs.args, {"use_cache": False} | inputs.kwargs) if takes_it else inputs
 
 
 def split(inputs: Inputs, target: Any, parts: int) -> list[tuple[Inputs, Any]]:

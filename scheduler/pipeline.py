@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from mhc_compile.api import transform
 from mhc_compile.passes.facts import facts
-from mhc_compile.passes.probe import Inputs
+from mhc_compile.passes.probe import Inputs, without_cache
 from mhc_compile.record import records
 from mhc_compile.scheduler import batches, placement
 from mhc_compile.scheduler.layers import Layer, find_layers, on_meta
@@ -129,7 +129,7 @@ class Pipeline:
     def _run(self, inputs: Inputs, target: Any, backward: bool) -> Tensor:
         count = self.plan.microbatches
         replica, replicas = (0, 1) if self._replicas is None else (self._replicas.rank(), self._replicas.size())
-        parts = batches.split(batches.without_cache(self.model, inputs), target, count * replicas)
+        parts = batches.split(without_cache(self.model, inputs), target, count * replicas)
         parts = tree_map_only(Tensor, lambda x: x.to(self.device), parts[replica * count : (replica + 1) * count])
         engine = self._engine(parts[0][0], backward)
         for stage in self.stages.values():
@@ -269,7 +269,7 @@ def pipeline(
         init = placement.default_initialiser(model)
     if not records(model):
         place = next(model.parameters()).device
-        example, _ = batches.split(batches.without_cache(model, Inputs.of(example_inputs)), None, microbatches)[0]
+        example, _ = batches.split(without_cache(model, Inputs.of(example_inputs)), None, microbatches)[0]
         transform(model, tree_map_only(Tensor, lambda x: x.to(place), example))
 
     device = _default_device() if device is None else torch.device(device)

@@ -15,7 +15,7 @@ from mhc_compile.options import Options
 from mhc_compile.passes import recompute
 from mhc_compile.passes.convert import convert
 from mhc_compile.passes.facts import facts
-from mhc_compile.passes.probe import Inputs
+from mhc_compile.passes.probe import Inputs, without_cache
 from mhc_compile.record import records
 from mhc_compile.reporting import format_bytes, format_table
 from mhc_compile.scheduler import batches
@@ -114,7 +114,7 @@ class Planner:
 
     def __init__(self, model: nn.Module, example_inputs: Any, parts: int) -> None:
         self.model = weightless(model)
-        whole = on_meta(batches.without_cache(model, Inputs.of(example_inputs)))
+        whole = on_meta(without_cache(model, Inputs.of(example_inputs)))
         microbatch, _ = batches.split(whole, None, parts)[0]
         if not records(self.model):
             convert(self.model, microbatch, Options())

@@ -118,3 +118,10 @@ def test_deepseek_v4_weights_at_large_logits(kernels):
     assert oracle.error(collapse(x.flatten(2)), head(x)) < 1e-5
     with pytest.raises(mhc.CheckpointMismatch, match="eps=1e-06"):
         mhc.load_deepseek(mhc.Connection(16), theirs.state_dict())
+
+
+def test_the_example_text_stays_out_of_the_checkpoint(tmp_path):
+    mhc.transform(build("llama"), {"input_ids": torch.tensor([[71, 83, 59]])}).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["mhc"]["inputs"]["kwargs"]["input_ids"]["runs"] == [
+        [1, 3]
+    ]

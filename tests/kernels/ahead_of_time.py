@@ -15,7 +15,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from mhc_compile.kernels import generate, survey, tiles
+from mhc_compile import functional
+from mhc_compile.kernels import generate, site, survey, tiles
+from mhc_compile.kernels.launch import dry_run
 from mhc_compile.kernels.spec import Spec
 
 SHARED_LIMIT = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
@@ -71,18 +73,47 @@ def registers_and_spills(compiled):
     return [int(re.search(pattern, usage)[1]) for pattern in patterns]
 
 
+def other_launches(target):
+    """The public functions, and the mixed dtypes of autocast."""
+
+    def leaf(*shape, dtype=FP32):
+        return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+
+    routing, text = (leaf(24, 4096), leaf(24), leaf(3)), Spec(kernels="triton").encode()
+    with dry_run(target) as found:
+        x = leaf(999, 4, 1024, dtype=BF16)
+        functional.write(x, *functional.read(x, *routing, kernels="triton"), kernels="triton").sum().backward()
+        functional.sinkhorn(leaf(999, 3, 3), kernels="triton").sum().backward()
+        for streams, normed in (FP32, FP32), (BF16, FP32):
+            x, arguments = (
+                leaf(999, 4096, dtype=streams),
+                (*routing, text, "layer", 1e-5, leaf(1024), leaf(1024), normed),
+            )
+            u, *rest = site.read(x, *arguments)
+            x, u, *rest = site.boundary(x, u.to(BF16), *rest, *arguments)
+            site.write(x, u.to(BF16), *rest, text).sum().backward()
+    return found
+
+
+def cases(target, everything):
+    for spec, width, dtype, options in CASES + MORE_CASES * everything:
+        label = f"{spec.variant} n={spec.streams} C={width} {dtype} {options}"
+        yield label, survey.launches(spec, width, dtype, target=target, **options)
+    if everything or target.has_tma:
+        yield "functions and autocast", other_launches(target)
+
+
 def main(arguments):
     failures = 0
     for name in [name for name in arguments if name != "--all"] or tiles.TARGETS:
-        for spec, width, dtype, options in CASES + (MORE_CASES if "--all" in arguments else []):
-            found = survey.launches(spec, width, dtype, target=tiles.TARGETS[name], **options)
+        for label, found in cases(tiles.TARGETS[name], "--all" in arguments):
             for kernel in dict.fromkeys(launch.kernel for launch in found):
                 compiled = build(kernel)
                 registers, spilled = registers_and_spills(compiled)
                 bad = spilled > SPILL_LIMIT or compiled.metadata.shared > SHARED_LIMIT[name]
                 failures += bad
                 print(
-                    f"{'FAIL' if bad else 'ok  '} {name} {spec.variant} n={spec.streams} C={width} {dtype} {options} "
+                    f"{'FAIL' if bad else 'ok  '} {name} {label} "
                     f"{kernel.name}: {registers} registers, {spilled} B spilled, {compiled.metadata.shared} B shared",
                     flush=True,
                 )

@@ -440,3 +440,10 @@ def test_a_stash_under_a_flag_that_was_off_is_collapsed():
     model, inputs = KeepsOnRequest().eval(), tokens() | {"keep": True}
     want = dict(enumerate(model(**inputs)[1]))
     assert_same(dict(enumerate(mhc.transform(model)(**inputs)[1])), want)
+
+
+def test_a_deferred_add_under_a_reentrant_checkpoint_is_an_error():
+    model = mhc.transform(build("toy_deferred"))
+    y, skip = checkpoint(model.blocks[0], torch.randn(2, 3, WIDTH, requires_grad=True), None, use_reentrant=True)
+    with pytest.raises(mhc.UnsupportedModel, match="use_reentrant=False"):
+        y + skip
