@@ -1,7 +1,7 @@
 """Launch plans: a small table and a rule, in place of autotuning.
 
-The entries for four 16-bit streams on Hopper are measured. The others are the largest tiles of the same
-shape that compile without spills.
+The entries for four bf16 streams on Hopper were timed in a fixed-size prototype. The others are chosen to
+compile without spills; `benchmarks/tiles.py` times their neighbours.
 """
 
 from functools import lru_cache

@@ -54,6 +54,9 @@ class Site:
         ]
 
 
+Stack = list[Site]
+
+
 def reach(
     starts: Iterable[Node], following: Callable[[Node], Iterable[Node]], allowed: Callable[[Node], bool]
 ) -> set[Node]:

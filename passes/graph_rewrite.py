@@ -8,8 +8,7 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from mhc_compile.passes.candidates import Site
-from mhc_compile.passes.detect import Stack
+from mhc_compile.passes.candidates import Site, Stack
 from mhc_compile.passes.facts import CASTS, DROPOUTS, facts
 
 
