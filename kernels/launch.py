@@ -80,7 +80,11 @@ def launch(
         return
     arguments = [tensor if block is None else _descriptor(tensor, block) for _, tensor, block in present]
     with torch.cuda.device_of(present[0][1]):
-        load(kernel)[grid](*arguments, *sizes.values(), num_warps=tile.warps, num_stages=tile.stages)
+        load(kernel)[grid](*arguments, *sizes.values(), **compiler_options(tile))
+
+
+def compiler_options(tile: Tile) -> dict[str, Any]:
+    return {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}  # Triton 3.10 turns it off
 
 
 def _descriptor(tensor: Tensor, block: tuple[int, int]) -> Any:

@@ -156,16 +156,19 @@ def holds_phi(problem: Problem, dz_itemsize: int) -> bool:
     return problem.spec.streams <= 4 or dz_itemsize == 2
 
 
-def streams_backward(problem: Problem, dz_itemsize: int) -> Tile:
-    """Each warp needs columns of its own in the dot, or the compiler repeats the other warps' work in it."""
+def streams_backward(problem: Problem, itemsize: int) -> Tile:
+    """Each warp needs columns of its own in the dot, or the compiler repeats the other warps' work in it.
+
+    `itemsize` is the larger of those of dz and du.
+    """
     target, small = problem.target, problem.spec.streams <= 4
     if target.interpreted:
         return Tile(64, 256)
     if target.backend == "hip":
         return Tile(16, 64, 4)
-    if not (target.roomy and problem.aligned and holds_phi(problem, dz_itemsize)):
+    if not (target.roomy and problem.aligned and holds_phi(problem, itemsize)):
         return Tile(16, 64, 8) if small or target.roomy else Tile(16, 32, 4)
-    return Tile(16, 128 if dz_itemsize == 2 else 64, 8, 3) if small else Tile(16, 64, 8, 1)
+    return Tile(16, 128 if itemsize == 2 else 64, 8, 3) if small else Tile(16, 64, 8, 1)
 
 
 def one_pass(spec: Spec, width: int, target: Target) -> bool:
@@ -175,7 +178,7 @@ def one_pass(spec: Spec, width: int, target: Target) -> bool:
 
 def single_pass_backward(problem: Problem) -> Tile:
     """Small enough for two programs on a processor, which hide each other's chains of dots."""
-    return Tile(64 // problem.spec.streams, 128 if problem.target.interpreted else 32, 4, 2)
+    return Tile(64 // problem.spec.streams, 128 if problem.target.interpreted else 32, 16 // problem.spec.streams, 2)
 
 
 def parameters_backward(problem: Problem) -> Tile:

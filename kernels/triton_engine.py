@@ -228,7 +228,8 @@ def backward(spec: Spec, saved: Saved, du: Tensor, dh: Tensor | None, g: Tensor 
     tokens, width = x.shape[0], problem.width
     products = _inner_products(problem, x, None if y is None else g, y, du, norm)
     dz_itemsize = _dz_dtype(x).itemsize
-    tile, with_phi = tiles.streams_backward(problem, dz_itemsize), tiles.fuses_phi_gradient(problem, dz_itemsize)
+    tile = tiles.streams_backward(problem, max(dz_itemsize, du.itemsize))
+    with_phi = tiles.fuses_phi_gradient(problem, dz_itemsize)
     dz, table, d_gates, d_reads = coefficients_backward(
         problem, saved, products, dh, tile.tokens, linked=g is not None, summed=y is not None
     )

@@ -17,11 +17,11 @@ from triton.compiler import ASTSource
 
 from mhc_compile import functional
 from mhc_compile.kernels import generate, site, survey, tiles
-from mhc_compile.kernels.launch import dry_run
+from mhc_compile.kernels.launch import compiler_options, dry_run
 from mhc_compile.kernels.spec import Spec
 
 SHARED_LIMIT = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
-SPILL_LIMIT = 16  # ptxas trades a few bytes for occupancy, also far below the limit on registers
+SPILL_LIMIT = 32  # bytes; ptxas trades a few for occupancy, and the widest backward kernel is at the register limit
 TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -57,7 +57,7 @@ def build(kernel):
     return triton.compile(
         ASTSource(function, signature | dict.fromkeys(kernel.sizes, "i32"), attrs=aligned),
         target=GPUTarget(target.backend, target.arch, 32 if target.backend == "cuda" else 64),
-        options={"num_warps": kernel.tile.warps, "num_stages": kernel.tile.stages},
+        options=compiler_options(kernel.tile),
     )
 
 
