@@ -14,27 +14,27 @@ CHOICES = {
 MAX_SINKHORN_ITERS = 200
 
 
-def _check_count(name: str, value: object, low: int, high: int) -> None:
+def check_count(name: str, value: object, low: int, high: int) -> None:
     if type(value) is not int or not low <= value <= high:
         raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
 
 
 @dataclass(frozen=True)
 class Options:
-    streams: int = 4
+    streams: int = Spec.streams
     """Residual streams, 1 to 8. One is the plain residual."""
-    variant: str = "mhc"
-    dynamic: bool = True
+    variant: str = Spec.variant
+    dynamic: bool = Spec.dynamic
     """Whether the coefficients depend on the token."""
-    sinkhorn_iters: int = 20
+    sinkhorn_iters: int = Spec.sinkhorn_iters
     collapse: str = "mean"
-    eps: float = 0.0
+    eps: float = Spec.eps
     """Added where DeepSeek-V4 adds its 1e-6: to the reads, the first softmax and each Sinkhorn denominator."""
-    mix_tanh: bool = False
-    mix_top_k: int | None = None
+    mix_tanh: bool = Spec.mix_tanh
+    mix_top_k: int | None = Spec.mix_top_k
     layers: Iterable[int] | slice | None = None
     """The layers to convert, counted from 0 in each stack."""
-    kernels: str = "auto"
+    kernels: str = Spec.kernels
     recompute: str | int | bool = "auto"
 
     def __post_init__(self) -> None:
@@ -44,10 +44,10 @@ class Options:
         for name in ("dynamic", "mix_tanh"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
-        _check_count("streams", self.streams, 1, MAX_STREAMS)
-        _check_count("sinkhorn_iters", self.sinkhorn_iters, 1, MAX_SINKHORN_ITERS)
+        check_count("streams", self.streams, 1, MAX_STREAMS)
+        check_count("sinkhorn_iters", self.sinkhorn_iters, 1, MAX_SINKHORN_ITERS)
         if self.mix_top_k is not None:
-            _check_count("mix_top_k", self.mix_top_k, 1, self.streams)
+            check_count("mix_top_k", self.mix_top_k, 1, self.streams)
         if not 0 <= self.eps < 0.005:
             raise ValueError(f"eps must be at least 0 and below 0.005, not {self.eps!r}.")
         if self.variant == "hc" and (self.eps or self.mix_tanh or self.mix_top_k):

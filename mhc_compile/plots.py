@@ -101,7 +101,7 @@ def comparison(runs: list[dict[str, Any]], path: Path) -> None:
     variants = list(dict.fromkeys(run["variant"] for run in runs))
     for axes, (x, y) in zip(figure.subplots(2, 2).flat, panels, strict=True):
         for run in runs:
-            points = [point for point in run["history"] if point["step"] or len(run["history"]) < 3]
+            points = run["history"]
             axes.plot(
                 [p[x] for p in points],
                 [p[y] for p in points],

@@ -1,7 +1,7 @@
 """The compiler.
 
     capture  -> detect -> graph_rewrite               a traced graph
-                       -> source_rewrite -> verify    an ordinary module
+                       -> source -> attach -> verify  an ordinary module
                           recompute                   the groups of either
     backend  -> fuse   -> Inductor                    under torch.compile
 

@@ -18,6 +18,7 @@ from mhc_compile.passes.capture import Capture, capture
 from mhc_compile.passes.detect import Plan, detect
 from mhc_compile.passes.facts import ADDS, facts
 from mhc_compile.passes.graph_rewrite import rewrite_graph
+from mhc_compile.passes.places import module_of
 from mhc_compile.passes.probe import Inputs, guess_inputs
 from mhc_compile.passes.recompute import set_groups
 from mhc_compile.passes.source.rewrite import SourcePlan, SourcePlanner
@@ -133,7 +134,7 @@ def _convert_graph(model: fx.GraphModule, inputs: Inputs | None, options: Option
         paths, streams, names = {}, [], dict[Any, str]()
         for number, stack in enumerate(plan.stacks):
             for index, site in enumerate(stack):
-                key = site.weight, facts(site.out).scope[-1:] and facts(site.out).scope[-1][0]
+                key = site.weight, module_of(site.out)
                 if key not in names:  # a layer that runs again shares its connection
                     names[key] = f"mhc_sites.{len(names)}"
                     model.add_submodule(names[key], build(Connection, site, options, model.training, index=index))

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from mhc_compile.api import transform
+from mhc_compile.options import check_count
 from mhc_compile.passes.facts import facts
 from mhc_compile.passes.probe import Inputs, without_cache
 from mhc_compile.record import records
 from mhc_compile.scheduler import batches, placement
 from mhc_compile.scheduler.layers import Layer, find_layers, on_meta
-from mhc_compile.scheduler.planning import PipelinePlan, Planner, check_counts
+from mhc_compile.scheduler.planning import MAX_COUNT, PipelinePlan, Planner
 from mhc_compile.scheduler.stage import Stage
 from mhc_compile.training import routing_parameters
 
@@ -262,7 +263,7 @@ def pipeline(
         raise ValueError(f'mesh needs a dimension named "pp" and at most one other, not {names}.')
     sizes = dict(zip(names, mesh.shape, strict=True)) if names else {}
     ranks = sizes.pop("pp", None) or (dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"]))
-    check_counts(microbatches=microbatches)
+    check_count("microbatches", microbatches, 1, MAX_COUNT)
     planner = Planner(model, example_inputs, microbatches * max(sizes.values(), default=1))
     plan = planner.plan(ranks, microbatches, schedule, **settings)
     if init is None and any(parameter.is_meta for parameter in model.parameters()):

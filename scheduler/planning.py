@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from mhc_compile import plots
-from mhc_compile.options import Options
+from mhc_compile.options import Options, check_count
 from mhc_compile.passes import recompute
 from mhc_compile.passes.convert import convert
 from mhc_compile.passes.facts import facts
@@ -23,6 +23,9 @@ from mhc_compile.scheduler.costs import Cost, Hardware, branch_bytes, layer_cost
 from mhc_compile.scheduler.layers import Layer, find_layers, on_meta, weightless
 from mhc_compile.scheduler.partition import partition
 from mhc_compile.scheduler.simulation import Event, in_flight, simulate, stage_ranks
+
+MAX_COUNT = 4096
+"""The most ranks, and the most microbatches."""
 
 OPTIMIZER_BYTES = 8
 """Per trainable parameter: Adam's two fp32 moments."""
@@ -218,12 +221,6 @@ def _checked_cuts(cuts: Sequence[int], stages: int, layers: list[Layer]) -> list
     return starts
 
 
-def check_counts(**counts: int) -> None:
-    for name, count in counts.items():
-        if type(count) is not int or not 1 <= count <= 4096:
-            raise ValueError(f"{name} must be a whole number from 1 to 4096, not {count!r}.")
-
-
 def plan_pipeline(
     model: nn.Module,
     example_inputs: Any,
@@ -243,5 +240,6 @@ def plan_pipeline(
         cuts: the first layer of each stage after the first, in place of the search.
         hardware: the rates behind the predicted costs.
     """
-    check_counts(ranks=ranks, microbatches=microbatches)
+    check_count("ranks", ranks, 1, MAX_COUNT)
+    check_count("microbatches", microbatches, 1, MAX_COUNT)
     return Planner(model, example_inputs, microbatches).plan(ranks, microbatches, schedule, **settings)

@@ -4,7 +4,7 @@ import ast
 
 from torch.fx import Node
 
-from mhc_compile.passes.facts import CASTS, NORMS, POINTWISE, RANDOM, REDUCTIONS, RESHAPES, facts
+from mhc_compile.passes.facts import NORMS, POINTWISE, RANDOM, REDUCTIONS, RESHAPES, facts
 from mhc_compile.passes.frames import Step
 from mhc_compile.passes.source.context import Context, Method, refusal
 from mhc_compile.passes.source.syntax import SYMBOLS, Edit, File, Span
@@ -28,7 +28,7 @@ def _shortcut(ops: list[Node], wide: set[Node]) -> str | None:
         if facts(node).name in REDUCTIONS
     )
     by_channel = all(other.scalar or (len(other.shape or ()) == 1) for other in others)
-    return "rows" if kinds <= POINTWISE | NORMS | REDUCTIONS | CASTS and reduces_rows and by_channel else "loop"
+    return "rows" if kinds <= POINTWISE | NORMS | REDUCTIONS and reduces_rows and by_channel else "loop"
 
 
 def mode(ops: list[Node], wide: set[Node], width: int, edit_everything: bool) -> str | None:
