@@ -9,7 +9,7 @@ import torch
 import typer
 
 from mhc_compile.cli.loading import UserError
-from mhc_compile.options import Options
+from mhc_compile.options import CHOICES, Options
 
 Model = Annotated[str, typer.Argument(help="A Python file, which is executed, or a Hugging Face model id or folder.")]
 Build = Annotated[str | None, typer.Option(help='How to construct the model, such as "GPT(GPTConfig(n_layer=2))".')]
@@ -26,12 +26,13 @@ Length = Annotated[int, typer.Option(min=1, help="Tokens in a sequence.")]
 
 _OPTIONS: dict[str, tuple[Any, str]] = {
     "streams": (int, "Residual streams, 1 to 8."),
-    "variant": (str, "mhc, single-pass or hc."),
+    "variant": (str, f"One of {', '.join(CHOICES['variant'])}."),
     "dynamic": (bool, "Whether the coefficients depend on the token."),
     "sinkhorn_iters": (int, "Rounds of Sinkhorn."),
     "collapse": (str, "How a stack ends: mean, sum or learned."),
     "kernels": (str, "auto, triton or torch."),
     "recompute": (str, "auto, false, or the sites that share one saved copy of the streams."),
+    "stream_dtype": (str | None, "bfloat16, float16 or float32. By default the model's own."),
     "layers": (str | None, "The layers to convert: 2:6, or 0,2,4."),
     "eps": (float, "DeepSeek-V4's eps; its checkpoints use 1e-6."),
     "mix_tanh": (bool, "Bound the mix logits with tanh."),

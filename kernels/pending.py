@@ -1,26 +1,32 @@
-"""The read weights that a single-pass site leaves for the next one.
+"""The read weights that a site leaves for the next one, in variants that have a tail.
 
-They ride in the last columns of the stream tensor, so that checkpointing, sharding and pipeline cuts
-carry them without knowing. Each is stored as two terms, which keeps 16 bits even in bf16.
+They ride in the last columns of the trunk, so that checkpointing, sharding and pipeline cuts carry them without
+knowing. Each is stored as two terms, which keeps 16 bits even in bf16.
 """
 
 import torch
 from torch import Tensor
 
-from mhc_compile.kernels.spec import MAX_STREAMS, PENDING_COLUMNS, routing_dtype
+COLUMNS = 16
+_TERM = COLUMNS // 2
 
 
 def pack(weights: Tensor, dtype: torch.dtype) -> Tensor:
-    """[..., n] weights as [..., PENDING_COLUMNS]."""
-    padded = torch.nn.functional.pad(weights, (0, MAX_STREAMS - weights.shape[-1]))
+    """[..., n] weights as [..., COLUMNS]."""
+    padded = torch.nn.functional.pad(weights, (0, _TERM - weights.shape[-1]))
     high = padded.to(dtype)
     return torch.cat([high, (padded - high).detach().to(dtype)], -1)
 
 
 def leading(x: Tensor, streams: int) -> Tensor:
-    """The first terms. In a gradient of the streams, these are the gradients of the weights."""
-    return x[..., -PENDING_COLUMNS : streams - PENDING_COLUMNS].to(routing_dtype(x.dtype))
+    """The first terms, as [n, T]. In a gradient of the trunk, these are the gradients of the weights."""
+    return _weights(x, -COLUMNS, streams)
 
 
 def unpack(x: Tensor, streams: int) -> Tensor:
-    return leading(x, streams) + x[..., -MAX_STREAMS:][..., :streams].detach()
+    """[n, T]."""
+    return leading(x, streams) + _weights(x, -_TERM, streams).detach()
+
+
+def _weights(x: Tensor, start: int, streams: int) -> Tensor:
+    return x[..., start:][..., :streams].reshape(-1, streams).T.to(torch.promote_types(x.dtype, torch.float32))

@@ -7,69 +7,55 @@ the backward pass traces the replay with it.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from mhc_compile.kernels import ops
+from mhc_compile.kernels.private_torch import has_storage, in_checkpoint, version
 
 
-@dataclass(frozen=True)
-class History:
+class History(NamedTuple):
     """Streams, as the first streams of their group and the writes since."""
 
-    anchor: Tensor
-    ys: tuple[Tensor, ...] = ()
-    hs: tuple[Tensor, ...] = ()
+    tensors: tuple[Tensor, ...]
+    """The first streams, then `y` and `h` of each write. These are what autograd saves."""
     slots: tuple[list[Tensor], ...] = ()
     """One for each write, shared with the histories that extend it: its replayed result, until its site takes it."""
 
     def then(self, y: Tensor, h: Tensor) -> "History":
-        return History(self.anchor, (*self.ys, y.detach()), (*self.hs, h.detach()), (*self.slots, []))
+        return History((*self.tensors, y.detach(), h.detach()), (*self.slots, []))
 
     def replay(self, text: str, after: Tensor | None = None) -> None:
         if self.slots and not self.slots[-1]:
-            results = ops.write_streams(self.anchor, list(self.ys), list(self.hs), after, text)
+            first, *writes = self.tensors
+            results = ops.write_forward(first, writes[::2], writes[1::2], after, text)
             for slot, streams in zip(self.slots, results, strict=True):
                 slot[:] = [streams]
 
-    def tensors(self) -> tuple[Tensor, ...]:
-        return (self.anchor, *self.ys, *self.hs)
 
-    @classmethod
-    def of(cls, tensors: Sequence[Tensor], slots: tuple[list[Tensor], ...]) -> "History":
-        """The inverse of `tensors`, which autograd saves."""
-        return cls(tensors[0], tuple(tensors[1 : len(slots) + 1]), tuple(tensors[len(slots) + 1 :]), slots)
-
-    def rebuild(self, text: str, after: Tensor | None, take: bool = False) -> Tensor:
-        """The streams. The deepest site of a group replays for all of them, and each takes its own."""
-        if not self.slots:
-            return self.anchor
-        self.replay(text, after)
-        return self.slots[-1].pop() if take else self.slots[-1][0]
+def rebuild(saved: Sequence[Tensor], slots: tuple[list[Tensor], ...], text: str, after: Tensor, take: bool) -> Tensor:
+    """The streams of a saved history. The deepest site of a group replays for all of them, and each takes its own."""
+    if not slots:
+        return saved[0]
+    if not slots[-1]:
+        History(tuple(saved), slots).replay(text, after)
+    return slots[-1].pop() if take else slots[-1][0]
 
 
 def _holder(x: Tensor) -> Any:
     """The storage outlives the views that module wrappers make. A traced tensor has none, and needs none."""
-    return x.untyped_storage() if type(x) is Tensor and not torch._is_functional_tensor(x) else x
+    return x.untyped_storage() if has_storage(x) else x
 
 
 def _stamp(x: Tensor) -> tuple[Any, ...] | None:
     if type(x) is not Tensor:
-        return (x._version,)
-    return (x._version, x.storage_offset(), x.numel(), x.shape[-1]) if x.is_contiguous() else None
-
-
-def _checkpointing() -> bool:
-    """A checkpointed region drops what it saves, and must save the same tensors when it runs again."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+        return (version(x),)
+    return (version(x), x.storage_offset(), x.numel(), x.shape[-1]) if x.is_contiguous() else None
 
 
 def remember(x: Tensor, history: History) -> None:
-    if not _checkpointing():
+    if not in_checkpoint():  # such a region drops what it saves, and must save the same tensors when it runs again
         _holder(x).mhc_history = _stamp(x), history
 
 
@@ -81,6 +67,6 @@ def forget(x: Tensor) -> None:
 def recall(x: Tensor) -> History:
     """How to get `x` back: its history if it has a valid one, else `x` itself as the start of a group."""
     stamp, history = getattr(_holder(x), "mhc_history", (None, None))
-    if history is not None and stamp is not None and stamp == _stamp(x) and not _checkpointing():
+    if history is not None and stamp is not None and stamp == _stamp(x) and not in_checkpoint():
         return history
-    return History(x.detach().flatten(0, -2) if x.ndim > 1 else x.detach().unsqueeze(0))
+    return History((x.detach(),))

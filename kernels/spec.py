@@ -5,16 +5,17 @@ from ast import literal_eval
 from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+
+from mhc_compile.kernels.variants import VARIANTS, Variant
 
 MAX_STREAMS = 8
-PENDING_COLUMNS = 2 * MAX_STREAMS
 
-REVISION = f"{zlib.crc32(b''.join(path.read_bytes() for path in sorted(Path(__file__).parent.glob('*.py')))):x}"
-"""Leads every encoded spec. torch caches a compiled graph by its ops' arguments, not by what the ops expand to."""
+_SOURCES = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".jinja"))
+REVISION = f"{zlib.crc32(b''.join(path.read_bytes() for path in _SOURCES)):x}"
+"""Leads every spec's text. torch caches a compiled graph by its ops' arguments, not by what the ops expand to."""
 
 
 @dataclass(frozen=True)
@@ -32,49 +33,51 @@ class Spec:
     group: int = 1
     """Sites that share one saved copy of the streams."""
 
+    if TYPE_CHECKING:  # derived from the fields once, because every call of a site reads them
+
+        @property
+        def text(self) -> str: ...
+        @property
+        def definition(self) -> Variant: ...
+
+    def __post_init__(self) -> None:
+        text = " ".join([REVISION, *(f"{name}={value!r}" for name, value in self.__getstate__().items())])
+        vars(self).update(text=text, definition=VARIANTS[self.variant])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
     @property
     def logits(self) -> int:
-        return self.streams * (self.streams + 2)
+        """Of a token: n for the read, n for the write, and those of the mix."""
+        return self.streams * (2 + self.definition.mix_rows(self.streams))
 
     @property
-    def single_pass(self) -> bool:
-        return self.variant == "single-pass"
-
-    @property
-    def constrained(self) -> bool:
-        """Whether the mix goes through Sinkhorn and the streams share one norm."""
-        return self.variant != "hc"
+    def coefficients(self) -> int:
+        """Of a token: n read weights, n write weights and the n * n entries of the mix."""
+        return self.streams * (2 + self.streams)
 
     @property
     def tail(self) -> int:
-        """Columns after the streams of each token, which hold the pending read weights."""
-        return PENDING_COLUMNS if self.single_pass else 0
+        """Columns after the streams of each token."""
+        return self.definition.tail
 
-    def width(self, x: Tensor) -> int:
-        return (x.shape[-1] - self.tail) // self.streams
+    def width(self, x: Any) -> int:
+        return (x.shape[-1] - self.definition.tail) // self.streams
 
     def row(self, width: int) -> int:
-        return self.streams * width + self.tail
-
-    def encode(self) -> str:
-        return " ".join([REVISION, *(f"{field.name}={getattr(self, field.name)!r}" for field in fields(self))])
+        """The last dimension of the trunk."""
+        return self.streams * width + self.definition.tail
 
 
 @cache
 def decode(text: str) -> Spec:
     pairs = (item.split("=") for item in text.split()[1:])
     return Spec(**{name: literal_eval(value) for name, value in pairs})
-
-
-class Norm(NamedTuple):
-    """A branch's first norm, fused into the read."""
-
-    kind: str
-    """"rms" or "layer"."""
-    eps: float
-    weight: Tensor | None
-    bias: Tensor | None
-    dtype: torch.dtype
 
 
 def routing_dtype(dtype: torch.dtype) -> torch.dtype:

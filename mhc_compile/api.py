@@ -10,11 +10,10 @@ from torch import nn
 
 from mhc_compile import saving
 from mhc_compile.connection import Connection
-from mhc_compile.kernels import survey
+from mhc_compile.kernels.triton import survey
 from mhc_compile.options import Options
 from mhc_compile.passes.convert import convert
 from mhc_compile.passes.probe import Inputs
-from mhc_compile.record import records
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -34,6 +33,7 @@ def transform(model: Model, example_inputs: Any = None, **options: Any) -> Model
         collapse: how a stack ends: "mean", "sum" or "learned".
         kernels: "auto" (Triton on a GPU, PyTorch elsewhere), "triton" or "torch".
         recompute: "auto", the number of sites that share one saved copy of the streams, or False.
+        stream_dtype: the streams' dtype, such as `torch.bfloat16` under autocast. By default the trunk's own.
         layers: a range, slice or list of the layers to convert.
         eps, mix_tanh, mix_top_k: variations of Sinkhorn; see `Options`.
 
@@ -54,7 +54,7 @@ def backend(model: nn.Module, example_inputs: Any = None, **options: Any) -> Cal
     """Transforms `model` now, unless it already is, and returns the backend for `torch.compile`."""
     from mhc_compile.passes.backend import compile_fused
 
-    if options or not records(model):
+    if options or not any(isinstance(module, Connection) for module in model.modules()):
         transform(model, example_inputs, **options)
     return compile_fused
 

@@ -6,15 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mhc_compile.kernels import pending, site
-from mhc_compile.kernels.spec import routing_dtype
+from mhc_compile.kernels import site
 from mhc_compile.options import Options
 from mhc_compile.routing import Routing
 from mhc_compile.skip import Skip
-
-START_ALPHA = 0.01
-START_READ = 0.94
-START_MIX = 6.0
 
 
 class Connection(Routing):
@@ -28,10 +23,6 @@ class Connection(Routing):
     The other arguments are those of `transform`.
     """
 
-    phi: nn.Parameter | None
-    bias: nn.Parameter
-    alpha: nn.Parameter | None
-
     def __init__(
         self,
         width: int,
@@ -41,75 +32,57 @@ class Connection(Routing):
         dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
-        super().__init__()
-        self.width, self.index, self.options = width, index, Options(**options)
+        super().__init__(width, Options(**options), dtype)
+        self.index = index
         self.watcher: Tensor | None = None
         """Set by `monitor` while it is on."""
-        self.configure()
-        n, logits = self.spec.streams, self.spec.logits
-        shapes: dict[str, Any] = {
-            "phi": (logits, n * width) if self.spec.constrained else (n + 2, width),
-            "bias": logits,
-            "alpha": 3,
-        }
-        for name, shape in shapes.items():
-            values = torch.empty(shape, device=device, dtype=routing_dtype(dtype or torch.get_default_dtype()))
-            needed = n > 1 and (self.spec.dynamic or name == "bias")
-            self.register_parameter(name, nn.Parameter(values) if needed else None)
-        self.reset_parameters()
+        self.add_parameters(self.spec.definition.shapes(self.spec, width), device, dtype)
 
     def configure(self, group: int = 1) -> None:
         """Sets how many sites share one saved copy of the streams."""
         self.spec = self.options.spec(group)
-        self.spec_text = self.spec.encode()
 
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Sets the values at which the site computes exactly `x + F(x)`."""
-        n = self.spec.streams
-        if n == 1:
-            return
-        identity = torch.eye(n, dtype=torch.float64, device="cpu")
-        favoured = identity[(self.index + self.spec.single_pass) % n]
-        if self.spec.constrained:
-            read = favoured * START_READ + (1 - favoured) * (1 - START_READ) / (n - 1) - self.spec.eps
-            bias = [read.logit(), torch.zeros_like(read), START_MIX * identity.flatten()]
-        else:
-            bias = [favoured, torch.ones_like(favoured), identity.flatten()]
-        self.fill("bias", torch.cat(bias))
-        if self.phi is not None and self.alpha is not None:
-            self.phi.zero_()
-            self.alpha.fill_(START_ALPHA)
+    def start(self) -> Tensor:
+        return self.spec.definition.start(self.spec, self.index)
 
     def expand(self, x: Tensor) -> Tensor:
         """Copies `x` into every stream."""
-        parts = [x] * self.spec.streams
-        if self.spec.single_pass:  # the first read takes stream 0
-            first = torch.eye(self.spec.streams, device=x.device)[0]
-            parts.append(pending.pack(first, x.dtype).expand(*x.shape[:-1], -1))
-        return torch.cat(parts, -1)
+        return self.spec.definition.expand(self.spec, x)
 
     def forward(self, x: Tensor, terms: int = 1) -> tuple[Tensor, Skip]:
         """Returns the branch's input, and the skip to which `terms` tensors will be added."""
-        if self.spec.streams == 1:
+        spec, pinned = self.spec, self.options.stream_dtype
+        if spec.streams == 1:
             return x, Skip(x, x, x, terms)
-        streams = self.expand(x) if x.shape[-1] == self.width else x
-        if streams.shape[-1] != self.spec.row(self.width):
+        streams, size = x if pinned is None else x.to(pinned), x.shape[-1]
+        if size == self.width:
+            streams = self.expand(streams)
+        elif size != spec.row(self.width):
             raise ValueError(
-                f"This connection takes a last dimension of {self.width} or {self.spec.row(self.width)}, "
-                f"not {x.shape[-1]}."
+                f"This connection takes a last dimension of {self.width} or {spec.row(self.width)}, not {size}."
             )
-        phi = self.exact("phi", x)
-        if phi is not None and not self.spec.constrained:
-            phi = site.spread_phi(phi, self.spec.streams)
-        u, h, *links = site.read(streams, phi, self.exact("bias", x), self.exact("alpha", x), self.spec_text)
+        phi, bias, alpha = self.exact(streams)
+        phi = phi if phi is None else spec.definition.projection(spec, phi)
+        dtype = streams.dtype if pinned is None else self.model_dtype
+        u, h, *links = site.read(
+            streams, phi, bias, alpha, spec.text, "", 0.0, None, None, dtype, _short_branch_dtype(streams, dtype)
+        )
         if self.watcher is not None:
-            torch.ops.mhc.observe(self.watcher, streams.detach(), h.detach(), streams is not x)
-        return u, Skip(x, streams, u, terms, h, links, self.spec_text)
+            torch.ops.mhc.observe(self.watcher, streams.detach(), h.detach(), size == self.width)
+        return u, Skip(x, streams, u, terms, h, site.Links(*links), spec.text, pinned is not None)
 
     def extra_repr(self) -> str:
         settings = {"streams": self.spec.streams} | self.options.changed()
         return ", ".join([str(self.width), *(f"{name}={value!r}" for name, value in settings.items())])
+
+
+def _short_branch_dtype(streams: Tensor, dtype: torch.dtype) -> torch.dtype | None:
+    """The 16-bit dtype that a branch on fp32 streams is likely to give, if its input has `dtype`."""
+    if streams.dtype != torch.float32 or streams.is_meta:
+        return None
+    device = streams.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
+    return dtype if dtype.itemsize == 2 else None
 
 
 class Connections(nn.ModuleList):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mhc_compile.connection import Connection
 from mhc_compile.errors import CheckpointMismatch
+from mhc_compile.kernels.variants.mhc import MHC
 from mhc_compile.streams import Streams
 
 EPS = 1e-6
@@ -18,7 +19,7 @@ _NAMES = {"phi": "fn", "bias": "base", "alpha": "scale"}
 
 def _names(module: Connection | Streams, eps: float) -> dict[str, str]:
     options = module.options
-    if module.phi is None or options.variant != "mhc" or options.mix_tanh or options.mix_top_k or options.eps != eps:
+    if module.phi is None or type(module.spec.definition) is not MHC or options.mix_tanh or options.mix_top_k or options.eps != eps:
         raise CheckpointMismatch(
             f'DeepSeek-V4 weights need variant="mhc", dynamic=True and eps={eps}, and collapse="learned" for the head.'
         )

@@ -36,7 +36,7 @@ def read(
     _expect("bias", bias, (n * (n + 2),), x)
     _expect("alpha", alpha, (3,), x)
     text = _spec_text(n, sinkhorn_iters, kernels)
-    u, h, _, _ = site.read(x.flatten(-2), phi.to(dtype), bias.to(dtype), alpha.to(dtype), text)
+    u, h, *_ = site.read(x.flatten(-2), phi.to(dtype), bias.to(dtype), alpha.to(dtype), text)
     return u, h[n : 2 * n].T.reshape(*lead, n), h[2 * n :].T.reshape(*lead, n, n)
 
 

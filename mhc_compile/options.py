@@ -4,19 +4,29 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+import torch
+
 from mhc_compile.kernels.spec import MAX_STREAMS, Spec
+from mhc_compile.kernels.variants import VARIANTS
 
 CHOICES = {
-    "variant": ("mhc", "single-pass", "hc"),
+    "variant": tuple(VARIANTS),
     "collapse": ("mean", "sum", "learned"),
     "kernels": ("auto", "triton", "torch"),
 }
 MAX_SINKHORN_ITERS = 200
+STREAM_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+RUN_TIME = ("kernels", "recompute", "stream_dtype")
+"""The options that say how to run a model, and may change when it is loaded."""
 
 
 def check_count(name: str, value: object, low: int, high: int) -> None:
     if type(value) is not int or not low <= value <= high:
         raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
+
+
+def _dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,8 @@ class Options:
     """The layers to convert, counted from 0 in each stack."""
     kernels: str = Spec.kernels
     recompute: str | int | bool = "auto"
+    stream_dtype: torch.dtype | None = None
+    """The dtype of the streams, or its name. By default they have that of the model's own trunk."""
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -50,8 +62,12 @@ class Options:
             check_count("mix_top_k", self.mix_top_k, 1, self.streams)
         if not 0 <= self.eps < 0.005:
             raise ValueError(f"eps must be at least 0 and below 0.005, not {self.eps!r}.")
-        if self.variant == "hc" and (self.eps or self.mix_tanh or self.mix_top_k):
-            raise ValueError('eps, mix_tanh and mix_top_k act on Sinkhorn, which variant="hc" does not have.')
+        if not VARIANTS[self.variant].sinkhorn and (self.eps or self.mix_tanh or self.mix_top_k):
+            raise ValueError(f'eps, mix_tanh and mix_top_k act on Sinkhorn, which variant="{self.variant}" does not have.')
+        if self.stream_dtype is not None:
+            if _dtype_name(self.stream_dtype) not in STREAM_DTYPES:
+                raise ValueError(f"stream_dtype must be one of {', '.join(STREAM_DTYPES)}, not {self.stream_dtype!r}.")
+            object.__setattr__(self, "stream_dtype", STREAM_DTYPES[_dtype_name(self.stream_dtype)])
         if self.recompute is True:
             object.__setattr__(self, "recompute", "auto")
         is_size = type(self.recompute) is int and self.recompute > 0
@@ -69,8 +85,9 @@ class Options:
 
     def meaning(self) -> dict[str, Any]:
         """The options that decide what a set of routing weights computes."""
-        return {name: value for name, value in asdict(self).items() if name not in ("layers", "kernels", "recompute")}
+        return {name: value for name, value in asdict(self).items() if name not in ("layers", *RUN_TIME)}
 
     def changed(self) -> dict[str, Any]:
-        """The options that differ from their defaults."""
-        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+        """The options that differ from their defaults, as plain values."""
+        changed = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+        return changed | ({"stream_dtype": _dtype_name(self.stream_dtype)} if self.stream_dtype else {})

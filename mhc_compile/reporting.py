@@ -6,6 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich import box, filesize
 from rich.console import Console
 from rich.table import Table
@@ -13,6 +14,7 @@ from rich.text import Text
 from torch import nn
 
 from mhc_compile.connection import Connection
+from mhc_compile.kernels import engine
 from mhc_compile.options import Options
 from mhc_compile.passes import recompute
 from mhc_compile.record import LeftAlone, SiteRecord, records
@@ -25,6 +27,8 @@ class Site(SiteRecord):
     group: int
     kept_bytes: int
     """Predicted: what it keeps for the backward pass, per token, beyond what the plain model keeps."""
+    kernels: str
+    """What runs it where the model now is: "Triton", or PyTorch and the reason."""
 
     @property
     def source(self) -> str:
@@ -69,6 +73,7 @@ class Report:
             f"{len(self.sites)} sites, {self.options.streams} streams, {self.options.variant}; "
             f"{self.parameters:,} new parameters.",
             f"{len(self.groups)} recompute groups; predicted {self.predicted_bytes():,} more bytes kept a token.",
+            *(f"Kernels: {kernels}." for kernels in dict.fromkeys(site.kernels for site in self.sites)),
             *(f"Left alone: {_place(entry)}: {entry.reason}." for entry in self.left_alone),
         ]
         return "\n".join(lines)
@@ -97,6 +102,13 @@ def _connection(model: nn.Module, name: str) -> Connection:
     return [module for module in model.get_submodule(name).modules() if isinstance(module, Connection)][-1]
 
 
+def _kernels(connection: Connection, dtype: torch.dtype) -> str:
+    if connection.spec.streams == 1:
+        return "none, because one stream is the plain residual"
+    choice = engine.choose(connection.spec, connection.width, dtype, connection.bias.device)
+    return f"PyTorch, because {choice.reason}" if choice.reason else "Triton"
+
+
 def report(model: nn.Module) -> Report:
     """Describes a converted model. Printing the result gives a table."""
     found = records(model)
@@ -106,16 +118,16 @@ def report(model: nn.Module) -> Report:
     for path, record in found.items():
         root, first_stack = model.get_submodule(path), max((site.stack + 1 for site in sites), default=0)
         dtypes = [p.dtype for m in root.modules() if isinstance(m, nn.Embedding) for p in m.parameters()]
-        itemsize = (dtypes or [next(p.dtype for p in root.parameters() if p.is_floating_point())])[0].itemsize
+        dtype = record.options.stream_dtype or (dtypes or [next(p.dtype for p in root.parameters() if p.is_floating_point())])[0]
         connections = [_connection(root, site.name) for site in record.sites]
         follows = [site.follows_write for site in record.sites]
         first_group = sites[-1].group + 1 if sites else 0
         for number, group in enumerate(recompute.groups(follows, [c.spec.group for c in connections]), first_group):
             for i in group:
-                site, kept = record.sites[i], recompute.kept_bytes(connections[i], i == group.start, itemsize)
+                site, kept = record.sites[i], recompute.kept_bytes(connections[i], i == group.start, dtype.itemsize)
                 name, block = (f"{path}.{part}".strip(".") for part in (site.name, site.block))
                 site = replace(site, name=name, block=block, stack=first_stack + site.stack)
-                sites.append(Site(**vars(site), connection=connections[i], group=number, kept_bytes=kept))
+                sites.append(Site(**vars(site), connection=connections[i], group=number, kept_bytes=kept, kernels=_kernels(connections[i], dtype)))
     left_alone = [entry for record in found.values() for entry in record.left_alone]
     return Report(
         next(iter(found.values())).options, sites, left_alone, sum(p.numel() for _, p in routing_parameters(model))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mhc_compile.errors import CheckpointMismatch
-from mhc_compile.options import Options
+from mhc_compile.options import RUN_TIME, Options
 from mhc_compile.passes.owners import with_ancestors
 from mhc_compile.passes.probe import Inputs
 from mhc_compile.passes.source.install import extend_class
@@ -62,6 +62,8 @@ def _rebuild_inputs(described: dict[str, Any], model: Any) -> Inputs:
 
 def _entry(settings: Options, inputs: Inputs | None) -> dict[str, Any]:
     options = settings.meaning() | {"recompute": settings.recompute}
+    if settings.stream_dtype is not None:
+        options["stream_dtype"] = settings.changed()["stream_dtype"]
     layers = settings.layers
     options["layers"] = {"slice": [layers.start, layers.stop, layers.step]} if isinstance(layers, slice) else layers
     return {"format": FORMAT_VERSION, "options": options, "inputs": inputs and _describe_inputs(inputs)}
@@ -98,7 +100,7 @@ def mark_for_saving(model: nn.Module, options: Options, inputs: Inputs | None) -
 def from_pretrained(path: str | Path, **kwargs: Any) -> Any:
     """Loads what `save_pretrained` wrote for a converted model, from a folder or a hub id.
 
-    `kernels` and `recompute` may be changed. Other keyword arguments go to transformers.
+    `kernels`, `recompute` and `stream_dtype` may be changed. Other keyword arguments go to transformers.
     """
     import transformers
 
@@ -108,7 +110,7 @@ def from_pretrained(path: str | Path, **kwargs: Any) -> Any:
         key: kwargs[key] for key in ("revision", "token", "cache_dir", "subfolder", "local_files_only") if key in kwargs
     }
     overrides = {
-        key: kwargs.pop(key) for key in [*Options().meaning(), "layers", "kernels", "recompute"] if key in kwargs
+        key: kwargs.pop(key) for key in [*Options().meaning(), "layers", *RUN_TIME] if key in kwargs
     }
     config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=kwargs.get("trust_remote_code"), **hub)
     entry = vars(config).pop("mhc", None)

@@ -1,6 +1,6 @@
 """The skip path of a site, between its read and its write."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from mhc_compile.errors import UnsupportedModel
 from mhc_compile.kernels import site
 
 Number = int | float
+_UNLINKED = site.Links()
 _ADDS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__)
 _MULS = (torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__)
 _TAKE_SHAPE_OR_DTYPE = (Tensor.view_as, Tensor.reshape_as, Tensor.expand_as, Tensor.type_as, Tensor.to)
@@ -28,20 +29,33 @@ class Skip:
         u: Tensor,
         terms: int,
         h: Tensor | None = None,
-        links: Sequence[Tensor | None] = (None, None),
+        links: site.Links = _UNLINKED,
         spec_text: str = "",
+        pinned: bool = False,
     ) -> None:
         self.source = source
         """The connection's input."""
         self.streams, self.terms, self.h, self.spec_text = streams, terms, h, spec_text
-        self.shape, self.dtype, self.device, self.ndim = u.shape, streams.dtype, streams.device, u.ndim
-        self.links, self.u = links, u
+        self.links, self.u, self.shape, self.pinned = links, u, u.shape, pinned
+        """Whether the streams keep a dtype of their own."""
         self.branch: Tensor | None = None
         self.origin: Skip | None = None
         self.writer: Callable[..., Tensor] | None = None
         """Runs in place of the write op, for a pipeline that wants it on another CUDA stream."""
         self.written = False
         self.read_with_grad = torch.is_grad_enabled()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return (self.u if self.pinned else self.streams).dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.streams.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     def write(self, y: Tensor) -> Tensor:
         """The streams after the site, given the branch's output."""
@@ -54,17 +68,17 @@ class Skip:
                 "A residual site was opened on one side of a reentrant checkpoint and closed on the other.",
                 "Checkpoint with use_reentrant=False.",
             )
-        x, links = self.streams, self.links if first else (None, None)
-        dtype = torch.promote_types(x.dtype, y.dtype)
-        if dtype != x.dtype:
-            x, links = x.to(dtype), (None, None)
+        x, h, links = self.streams, self.h, self.links if first else _UNLINKED
+        if y.dtype != x.dtype:
+            dtype = x.dtype if self.pinned else torch.promote_types(x.dtype, y.dtype)
+            if dtype != x.dtype:
+                x, links = x.to(dtype), _UNLINKED
+            if dtype != torch.float32 or y.dtype.itemsize != 2:  # a 16-bit branch goes into fp32 streams as it is
+                y = y.to(dtype)
         if y.shape != self.shape:
             y = y.expand(self.shape)
-        if dtype == torch.float64:
-            y = y.to(dtype)
-        return (origin.writer or site.write)(
-            x, y, self.h.to(dtype) if dtype == torch.float64 else self.h, *links, self.spec_text
-        )
+        h = h.to(x.dtype) if x.dtype == torch.float64 else h
+        return (origin.writer or site.write)(x, y, h, *links.for_branch(y), self.spec_text)
 
     def check_written(self) -> None:
         """Guards a write that is under a condition: without it the other streams would be lost."""
@@ -75,8 +89,9 @@ class Skip:
             )
 
     def _derive(self, streams: Tensor, u: Tensor | None = None) -> "Skip":
-        links = self.links if streams is self.streams else (None, None)
-        skip = Skip(self.source, streams, self.u if u is None else u, self.terms, self.h, links, self.spec_text)
+        links = self.links if streams is self.streams else _UNLINKED
+        u = self.u if u is None else u
+        skip = Skip(self.source, streams, u, self.terms, self.h, links, self.spec_text, self.pinned)
         skip.origin, skip.branch = self.origin or self, self.branch
         return skip
 
@@ -121,7 +136,8 @@ class Skip:
 
     def to(self, *args: Any, **kwargs: Any) -> "Skip":
         target = self.streams.new_empty(0).to(*args, **kwargs)
-        if target.dtype == self.dtype and target.device == self.device:
+        target = target.to(self.streams.dtype) if self.pinned else target
+        if target.dtype == self.streams.dtype and target.device == self.device:
             return self
         skip = self._linear(lambda x: x.to(target))
         skip.h = None if self.h is None else self.h.to(target.device)

@@ -9,10 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from mhc_compile.connection import START_ALPHA
 from mhc_compile.errors import CheckpointMismatch
-from mhc_compile.kernels.maths import NORM_EPS
-from mhc_compile.kernels.spec import routing_dtype
 from mhc_compile.options import Options
 from mhc_compile.routing import Routing
 from mhc_compile.skip import Skip
@@ -42,33 +39,16 @@ class Streams(Routing):
     serves before the first site, after the last and where layers are skipped.
     """
 
-    phi: nn.Parameter | None
-    bias: nn.Parameter | None
-    alpha: nn.Parameter | None
-
     def __init__(
         self, width: int, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None, **options: Any
     ) -> None:
-        super().__init__()
-        self.width, self.options = width, Options(**options)
-        spec = self.options.spec()
+        super().__init__(width, Options(**options), dtype)
+        spec = self.spec
         self.count, self.row = spec.streams, spec.row(width) if spec.streams > 1 else width
-        learned = self.options.collapse == "learned" and self.count > 1
-        for name, shape in {"phi": (self.count, self.count * width), "bias": (self.count,), "alpha": (1,)}.items():
-            values = torch.empty(shape, device=device, dtype=routing_dtype(dtype or torch.get_default_dtype()))
-            self.register_parameter(
-                name, nn.Parameter(values) if learned and (spec.dynamic or name == "bias") else None
-            )
-        self.reset_parameters()
+        self.add_parameters(spec.definition.collapse_shapes(spec, self.options.collapse, width), device, dtype)
 
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        if self.bias is not None:
-            share = torch.full((self.count,), 1 / self.count - self.options.eps, dtype=torch.float64, device="cpu")
-            self.fill("bias", share.logit())
-        if self.phi is not None and self.alpha is not None:
-            self.phi.zero_()
-            self.alpha.fill_(START_ALPHA)
+    def start(self) -> Tensor:
+        return self.spec.definition.collapse_start(self.spec, self.width)
 
     def is_wide(self, x: Tensor) -> bool:
         return self.count > 1 and x.ndim > 0 and x.shape[-1] == self.row and x.is_floating_point()
@@ -85,16 +65,14 @@ class Streams(Routing):
     def _collapse(self, x: Tensor) -> Tensor:
         if not self.is_wide(x):
             return x
-        streams = self.unpack(x)
-        if self.bias is None:
-            return streams.sum(-2, dtype=x.dtype) if self.options.collapse == "sum" else streams.mean(-2)
-        logits = self.exact("bias", x)
-        streams = streams.to(logits.dtype)
-        if self.phi is not None:
-            normed = nn.functional.rms_norm(streams.flatten(-2), (self.count * self.width,), eps=NORM_EPS)
-            with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
-                logits = self.exact("alpha", x) * (normed @ self.exact("phi", x).T) + logits
-        return ((logits.sigmoid() + self.options.eps).unsqueeze(-1) * streams).sum(-2).to(x.dtype)
+        x = self.for_model(x)
+        # A side consumer may be on another device than the end of the stack.
+        parameters = (parameter if parameter is None else parameter.to(x.device) for parameter in self.exact(x))
+        return self.spec.definition.collapse(self.spec, self.options.collapse, self.unpack(x), *parameters).to(x.dtype)
+
+    def for_model(self, x: Tensor) -> Tensor:
+        """Streams in the dtype that the model's own code expects."""
+        return x.to(self.model_dtype) if x.dtype == self.options.stream_dtype else x
 
     def collapse_output(self, module: nn.Module, args: Any, output: Any) -> Any:
         """A forward hook for the last block of a stack."""
@@ -107,7 +85,7 @@ class Streams(Routing):
 
     def narrow(self, x: Tensor) -> Tensor:
         """A view with the plain shape, for code that only asks for that."""
-        return x[..., : self.width] if self.is_wide(x) else x
+        return self.for_model(x[..., : self.width]) if self.is_wide(x) else x
 
     def split(self, x: Tensor) -> list[Tensor]:
         """A view of each stream."""
@@ -131,6 +109,7 @@ class Streams(Routing):
             return function(*xs, *shared)
         if how == "reshape":
             return x.reshape(*function(self.narrow(x), *shared).shape[:-1], self.row)
+        xs = tuple(each if isinstance(each, _Parts) else self.for_model(each) for each in xs)
         if how == "rows":
             rows = [self.unpack(x).flatten(max(-3, -1 - x.ndim), -2) for x in xs]
             return self.join([function(*rows, *shared).reshape(*x.shape[:-1], self.count * self.width)], x)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from torch.fx import Node
 
 from mhc_compile.connection import Connection, Connections
 from mhc_compile.options import Options
@@ -31,11 +32,11 @@ def rolled_back_on_error(model: nn.Module) -> Iterator[None]:
         raise
 
 
-def build(kind: Any, site: Site, options: Options, training: bool, **extra: Any) -> Any:
-    """A `Connection` or `Streams` on the site's device."""
-    found = facts(site.x)
+def build(kind: Any, trunk: Node, options: Options, training: bool, **extra: Any) -> Any:
+    """A `Connection` or `Streams` for the value `trunk`, on its device."""
+    found = facts(trunk)
     settings = {name: value for name, value in options.changed().items() if name != "layers"}
-    return kind(site.width, device=found.device, dtype=found.dtype, **settings, **extra).train(training)
+    return kind((found.shape or (0,))[-1], device=found.device, dtype=found.dtype, **settings, **extra).train(training)
 
 
 def leave_fast_paths(module: nn.Module) -> None:
@@ -54,9 +55,9 @@ def attach(model: nn.Module, plan: Plan, source: SourcePlan, options: Options) -
     for stack, home in zip(plan.stacks, source.homes, strict=True):
         for index, site in enumerate(stack):
             if (slot := source.slots[site]) not in connections:
-                connections[slot] = build(Connection, site, options, slot.module.training, index=index)
+                connections[slot] = build(Connection, site.x, options, slot.module.training, index=index)
         if id(home) not in streams:
-            streams[id(home)] = build(Streams, stack[0], options, home.module.training)
+            streams[id(home)] = build(Streams, stack[-1].end, options, home.module.training)
             streams[id(home)].add_to(home.module, home.name)
             for user in home.users - {home.module}:
                 vars(user)[home.name] = streams[id(home)]  # a reference, not a child: the state dict lists it once

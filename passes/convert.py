@@ -137,10 +137,10 @@ def _convert_graph(model: fx.GraphModule, inputs: Inputs | None, options: Option
                 key = site.weight, module_of(site.out)
                 if key not in names:  # a layer that runs again shares its connection
                     names[key] = f"mhc_sites.{len(names)}"
-                    model.add_submodule(names[key], build(Connection, site, options, model.training, index=index))
+                    model.add_submodule(names[key], build(Connection, site.x, options, model.training, index=index))
                 paths[site] = names[key]
             streams.append(STREAMS + (f"_{number}" if number else ""))
-            build(Streams, stack[0], options, model.training).add_to(model, streams[-1])
+            build(Streams, stack[-1].end, options, model.training).add_to(model, streams[-1])
         record = _record(plan, paths, options)
         rewrite_graph(model.graph, plan.stacks, paths, streams, options.streams)
     finally:

@@ -1,5 +1,6 @@
 """Fuses each read with its norm, and each write with the next read. What it cannot prove, it leaves as it is."""
 
+import inspect
 import operator
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from mhc_compile.kernels import site  # noqa: F401  (defines the ops)
+from mhc_compile.kernels import site
 from mhc_compile.kernels.engine import engine_for
 from mhc_compile.kernels.spec import decode
 from mhc_compile.passes.facts import CASTS, POINTWISE, RESHAPES, op_name
@@ -59,9 +60,26 @@ def _output(node: Node, index: int) -> Node | None:
     return next((user for user in node.users if user.target is operator.getitem and user.args[1] == index), None)
 
 
+def _arguments(read: Node) -> dict[str, Any]:
+    """All of a read's arguments, by name."""
+    bound = inspect.signature(site.read).bind(*read.args, **read.kwargs)
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def _has_private_links(write: Any) -> bool:
+    """Whether the write's links come from a read in this graph, and go nowhere else."""
+    if write.args[3].target is not operator.getitem or write.args[3].args[0].target not in (READ, BOUNDARY):
+        return False
+    opener = write.args[3].args[0]
+    links = [output for output in opener.users if output.args[1] >= write.args[3].args[1]]
+    return all(link.users.keys() <= {write} for link in links)
+
+
 def fuse_norm(read: Node) -> bool:
-    u, x, spec = _output(read, 0), value_of(read.args[0]), decode(str(read.args[4]))
-    if u is None or len(read.args) > 5 or not engine_for(spec, x).fuses_norm(spec, spec.width(x)):
+    given, u = _arguments(read), _output(read, 0)
+    x, spec = value_of(given["x"]), decode(given["text"])
+    if u is None or given["norm_kind"] or not engine_for(spec.text, x).fuses_norm(spec, spec.width(x)):
         return False
     norm = find_norm(u)
     if norm is None or value_of(norm.nodes[-1]).shape != value_of(u).shape:
@@ -69,7 +87,8 @@ def fuse_norm(read: Node) -> bool:
     result = norm.nodes[-1]
     if any(map(_has_effects, _span(read, result.next))) or not _hoist([norm.weight, norm.bias], read):
         return False
-    read.args = (*read.args, norm.kind, norm.eps, norm.weight, norm.bias, value_of(result).dtype)
+    given |= dict(norm_kind=norm.kind, norm_eps=norm.eps, norm_weight=norm.weight, norm_bias=norm.bias)
+    read.args, read.kwargs = tuple((given | {"dtype": value_of(result).dtype}).values()), {}
     u.meta = result.meta
     result.replace_all_uses_with(u)
     for node in reversed(norm.nodes):
@@ -103,7 +122,7 @@ def fuse_boundary(read: Node) -> bool:
         return False
     graph = read.graph
     with graph.inserting_before(write):
-        boundary = graph.call_function(BOUNDARY, (*write.args[:5], *read.args[1:]))
+        boundary = graph.call_function(BOUNDARY, (*write.args[:5], *[*_arguments(read).values()][1:], _has_private_links(write)))
         streams = graph.call_function(operator.getitem, (boundary, 0))
     streams.meta = write.meta
     boundary.meta = read.meta | {

@@ -56,7 +56,7 @@ class _StackRewriter:
         if not site.trunk:
             return wide
         with self.graph.inserting_before(site.trunk[0]):
-            parts = self.helper("split", x)
+            parts = self.helper("split", self.helper("for_model", x))
             views = [self.graph.call_function(operator.getitem, (parts, i)) for i in range(self.count)]
             copies = [{site.out: self.method("clone", view, memory_format=torch.contiguous_format)} for view in views]
         inner = set(site.trunk)

@@ -50,20 +50,18 @@ def random_routing(model: nn.Module) -> Iterator[None]:
     """Gives a freshly converted model random routing, the same each time, and then its starting values again."""
     generator = torch.Generator().manual_seed(0)
     modules: list[Any] = [module for module in model.modules() if isinstance(module, Routing)]
-    texts = {module: module.spec_text for module in modules if isinstance(module, Connection)}
+    before = {module: module.spec for module in modules}
     for module in modules:
         if module.bias is not None:
             noise = torch.randn(module.bias.shape, generator=generator, device="cpu").to(module.bias)
-            module.fill("bias", noise if module.options.variant != "hc" else module.bias.detach() + 0.1 * noise)
-    for module in texts:  # no kernel is worth compiling for one small run
-        module.spec_text = replace(module.spec, kernels="torch").encode()
+            module.fill("bias", module.spec.definition.shaken(module.bias.detach(), noise))
+        module.spec = replace(module.spec, kernels="torch")  # no kernel is worth compiling for one small run
     try:
         yield
     finally:
         for module in modules:
             module.reset_parameters()
-        for module, text in texts.items():
-            module.spec_text = text
+            module.spec = before[module]
 
 
 def _observe(model: nn.Module, capture: Capture, run: Any) -> list[tuple[str, Tensor]]:

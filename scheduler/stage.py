@@ -157,7 +157,7 @@ class Stage(nn.Module):
         def after_last_read(connection: Connection, args: Any, output: tuple[Tensor, Skip]) -> None:
             output[1].writer = self.writer
             if output[0].requires_grad and self.receives_gradient:
-                self.histories[microbatch] = replay.recall(output[1].streams), connection.spec_text
+                self.histories[microbatch] = replay.recall(output[1].streams), connection.spec.text
 
         replay.forget(received)  # a group never crosses a stage, even within one rank
         last = model.get_submodule(self.layers[self.span[-1]].sites[-1].name)

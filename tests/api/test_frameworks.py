@@ -75,9 +75,9 @@ def data_parallel():
     for _ in range(2):
         assert_same(gradients(ddp.module, ddp(own, labels=own).loss), want)
 
-    model, replays, write = shard(copy.deepcopy(whole)), [], ops.write_streams
+    model, replays, write = shard(copy.deepcopy(whole)), [], ops.write_forward
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ops, "write_streams", lambda x, ys, *rest: replays.append(len(ys)) or write(x, ys, *rest))
+        patch.setattr(ops, "write_forward", lambda x, ys, *rest: replays.append(len(ys)) or write(x, ys, *rest))
         assert_same(
             {name: grad.full_tensor() for name, grad in gradients(model, model(own, labels=own).loss).items()}, want
         )

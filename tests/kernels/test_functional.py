@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mhc_compile import functional
-from mhc_compile.kernels import generate, survey
 from mhc_compile.kernels.spec import Spec
+from mhc_compile.kernels.triton import generate, survey
 from tests import oracle
 from tests.helpers import DEVICE, assert_same
 
@@ -153,7 +153,8 @@ def test_new_lengths_generate_no_new_kernels():
         }
     }
     assert len(sources) <= 20  # ten kernels, in a small and a large tiling
-    assert all('do_not_specialize=["T"' in source and "atomic_" not in source for source in sources)
+    assert all('do_not_specialize=["T"' in source for source in sources if ", T" in source)
+    assert not any("atomic_" in source for source in sources)
 
 
 @given(st.integers(1, 10), st.floats(0.1, 60), st.integers(1, 30), st.integers(0, 99))

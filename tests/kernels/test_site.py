@@ -21,13 +21,13 @@ NORMS = {
 
 def problem(spec, tokens, width, dtype, depth):
     n, routing = spec.streams, torch.promote_types(dtype, torch.float32)
-    phi_shape = (spec.logits, n * width) if spec.constrained else (n + 2, width)
+    phi_shape = (spec.logits, n * width) if spec.variant != "hc" else (n + 2, width)
     leaves = {"x": torch.randn(tokens, n, width).to(dtype)}
     for k in range(depth):
         if spec.dynamic:
             leaves[f"phi{k}"] = (torch.randn(phi_shape) / phi_shape[1] ** 0.5).to(routing)
             leaves[f"alpha{k}"] = (0.7 + 0.2 * torch.randn(3)).to(routing)
-        leaves[f"bias{k}"] = torch.randn(spec.logits).to(routing) * (1 if spec.constrained else 0.3)
+        leaves[f"bias{k}"] = torch.randn(spec.logits).to(routing) * (1 if spec.variant != "hc" else 0.3)
         leaves[f"w{k}"], leaves[f"b{k}"] = (1 + 0.2 * torch.randn(width)).to(dtype), torch.randn(width).to(dtype)
     return {name: leaf.to(DEVICE).requires_grad_() for name, leaf in leaves.items()}
 
@@ -37,14 +37,13 @@ def branch(u):
 
 
 def run(spec, leaves, depth, mode, norm):
-    n, text, x = spec.streams, spec.encode(), leaves["x"].flatten(1)
-    if spec.single_pass:
+    n, text, x = spec.streams, spec.text, leaves["x"].flatten(1)
+    if spec.tail:
         x = torch.cat([x, pending.pack(torch.eye(n, device=DEVICE)[0].expand(len(x), n), x.dtype)], 1)
     y = h = links = None
     for k in range(depth):
         phi, w, b = leaves.get(f"phi{k}"), leaves[f"w{k}"], leaves[f"b{k}"]
-        if phi is not None and not spec.constrained:
-            phi = site.spread_phi(phi, n)
+        phi = phi if phi is None else spec.definition.projection(spec, phi)
         arguments = phi, leaves[f"bias{k}"], leaves.get(f"alpha{k}"), text
         fused_norm = (norm, 1e-5, w, b if norm == "layer" else None) if norm and mode == "fused" else ()
         if mode == "fused" and k:
@@ -52,7 +51,7 @@ def run(spec, leaves, depth, mode, norm):
         else:
             x = site.write(x, y, h, *links, text) if k else x
             u, h, *links = site.read(x, *arguments, *fused_norm)
-        links = (None, None) if mode == "unlinked" else links
+        links = (None, None) if mode == "unlinked" else links[:2]
         y = branch(u if fused_norm else NORMS[norm](u, w, b))
     return site.write(x, y, h, *links, text)[:, : x.shape[1] - spec.tail].unflatten(1, (n, -1))
 

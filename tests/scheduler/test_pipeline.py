@@ -154,17 +154,17 @@ def work_and_traffic():
                 seen,
                 lambda sends: sum(s.tensor.nbytes for s in sends if s.op is dist.isend),
             )
-            spy(patch, ops, "open_site_backward", seen, lambda *_: 1)
-            spy(patch, ops, "write_streams", seen, lambda x, ys, hs, after, text: after is not None)
+            spy(patch, ops, "read_backward", seen, lambda *_: 1)
+            spy(patch, ops, "write_forward", seen, lambda x, ys, hs, after, text: after is not None)
             pipe.step(target=target, **inputs)
         stages = pipe.plan.stages
         own = [stage for stage in stages if stage.rank == dist.get_rank()]
         layers = [i for stage in own for i in stage.layers]
         assert {i: seen[i] for i in range(8) if seen[i]} == dict.fromkeys(layers, 4)
-        assert seen["open_site_backward"] == 4 * 2 * len(layers)
+        assert seen["read_backward"] == 4 * 2 * len(layers)
         assert seen["_batch_p2p"] == 4 * sum(s.bytes_sent + stages[s.index - 1].bytes_sent for s in own)
         # One group a layer. A stage that waits for a gradient has replayed its last group by then.
-        assert seen["write_streams"] == 4 * (len(layers) - sum(stage.bytes_sent > 0 for stage in own))
+        assert seen["write_forward"] == 4 * (len(layers) - sum(stage.bytes_sent > 0 for stage in own))
 
 
 def spy(patch, owner, name, seen, amount):
