@@ -2,45 +2,54 @@
 
 import argparse
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks import chains, site, timing, whole
+from benchmarks import chains, shapes, site, timing, whole
 from benchmarks.timing import ON_GPU
 from mhc_compile.reporting import format_table
 
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
-TUNED = [(8192, 4096), (16384, 1024), (4096, 7168)] if ON_GPU else [(1024, 512)]
-UNTUNED = [(16001, 768), (8191, 2560), (6007, 5120)] if ON_GPU else [(127, 100), (2047, 1280)]
+TUNED, UNTUNED = (shapes.TUNED, shapes.UNTUNED) if ON_GPU else (shapes.CPU_TUNED, shapes.CPU_UNTUNED)
 
 
-def beside_peers(shapes, arguments):
+def beside_peers(sizes, arguments):
+    """Speedups are over the fastest peer, and over TransformerEngine where it ran, in wall time and in kernel time."""
     peers = [name for name in chains.PEERS if name != "tile-kernels" or arguments.tile_kernels]
-    rows, clock = [], "kernel" if ON_GPU else "wall"
-    for tokens, width in shapes:
+    rows = []
+    for tokens, width in [(8, 32)] if arguments.rehearse else sizes:
         found = site.run(tokens, width, [*chains.OURS, *peers], DTYPE)
-        for kind in "forward", "train":
-            fastest = min((row[f"{kind}_{clock}"] for row in found if row["name"] in peers), default=None)
-            for row in found:
-                row[f"{kind}_speedup"] = fastest and fastest / row[f"{kind}_{clock}"]
+        for time in "forward_wall", "forward_kernel", "train_wall", "train_kernel":
+            for label, names in ("speedup", peers), ("over_te", ["transformer-engine"]):
+                best = min((row[time] for row in found if row["name"] in names and row[time]), default=None)
+                for row in found:
+                    row[f"{time}_{label}"] = best and best / row[time]
         rows += found
     return rows
 
 
 def forms(arguments):
     """Other stream counts, dtypes, norms and variants, through the backend."""
-    cases = [{}, {"streams": 2}, {"streams": 8}, {"norm": "layer"}, {"variant": "single-pass"}, {"mix_top_k": 2}]
-    cases += [{"dtype": torch.float16}, {"dtype": torch.float32}] if ON_GPU else []
-    return [row for case in cases for row in site.run(*TUNED[0], ["backend"], **{"dtype": DTYPE} | case)]
+    cases, size = shapes.FORMS + shapes.GPU_FORMS * ON_GPU, (8, 32) if arguments.rehearse else TUNED[0]
+    return [row for case in cases for row in site.run(*size, ["backend"], **{"dtype": DTYPE} | case)]
+
+
+def host(arguments):
+    """The mock needs a process of its own."""
+    return json.loads(subprocess.check_output([sys.executable, "-m", "benchmarks.host"]))
 
 
 PARTS = {
     "site": lambda arguments: beside_peers(TUNED, arguments),
     "untuned": lambda arguments: beside_peers(UNTUNED, arguments),
     "forms": forms,
-    "step": lambda _: whole.step(),
+    "autocast": lambda arguments: whole.autocast(*((8, 32) if arguments.rehearse else TUNED[0])),
+    "step": lambda arguments: whole.step(small=arguments.rehearse),
+    "host": host,
     "decode": lambda _: whole.decode(),
     "cold": lambda _: whole.cold_start(),
     "front-end": lambda _: whole.front_end(),
@@ -54,9 +63,9 @@ def show(key, value):
 
 
 def plot(rows, path):
-    shapes = list(dict.fromkeys((row["tokens"], row["width"]) for row in rows))
-    figure = Figure((7, 0.6 + 1.7 * len(shapes)), dpi=110, layout="constrained")
-    for axes, shape in zip(figure.subplots(len(shapes), squeeze=False).flat, shapes, strict=True):
+    sizes = list(dict.fromkeys((row["tokens"], row["width"]) for row in rows))
+    figure = Figure((7, 0.6 + 1.7 * len(sizes)), dpi=110, layout="constrained")
+    for axes, shape in zip(figure.subplots(len(sizes), squeeze=False).flat, sizes, strict=True):
         times = {
             r["name"]: 1e6 * (r["train_kernel"] or r["train_wall"]) for r in rows if (r["tokens"], r["width"]) == shape
         }
@@ -77,6 +86,7 @@ def main():
     parser.add_argument(
         "--output", type=Path, default=Path("build/benchmarks"), help="folder for the JSON and the plot"
     )
+    parser.add_argument("--rehearse", action="store_true", help="tiny sizes, whose figures mean nothing")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - PARTS.keys():
         parser.error(f"no part {unknown.pop()}")

@@ -61,7 +61,7 @@ def ours(chain):
 
 
 def ours_compiled(chain):
-    return torch.compile(chain, backend="mhc", fullgraph=True, dynamic=False), *ours(chain)[1:]
+    return torch.compile(chain, backend=mhc.backend(chain), fullgraph=True, dynamic=False), *ours(chain)[1:]
 
 
 def inductor(chain):

@@ -5,6 +5,7 @@ except the driver's own launch call. The branch is left out, since it is the mod
 """
 
 import json
+import os
 import time
 from statistics import median
 
@@ -12,7 +13,6 @@ import torch
 from torch import nn
 
 import mhc_compile as mhc
-from tests.kernels.mock_gpu import MockGPU
 
 SITES, WIDTH, GROUP = 32, 64, 4
 
@@ -54,5 +54,8 @@ def cases():
 
 
 if __name__ == "__main__":
+    os.environ.pop("TRITON_INTERPRET", None)
+    from tests.kernels.mock_gpu import MockGPU
+
     MockGPU("sm_90", record=False).install()
     print(json.dumps([{"name": name, "site_seconds": seconds_a_site(step)} for name, step in cases().items()]))

@@ -11,7 +11,7 @@ import torch
 
 import mhc_compile as mhc
 from benchmarks.chains import Chain
-from benchmarks.timing import DEVICE, ON_GPU
+from benchmarks.timing import DEVICE, ON_GPU, kernel_seconds
 from mhc_compile import measure
 from mhc_compile.passes.probe import Inputs
 
@@ -25,9 +25,10 @@ def llama(layers, width, **config):
     )
 
 
-def step():
+def step(small=False):
     """Eight Llama-7B-shaped layers on 8,192 tokens, compiled. Off a GPU, a small model of the same form."""
     width, shape, dtype = (4096, (2, 4096), torch.bfloat16) if ON_GPU else (512, (4, 256), torch.float32)
+    layers, width, shape = (1, 128, (1, 8)) if small else (8, width, shape)
     settings = {
         "plain": None,
         "recompute off": {"recompute": False},
@@ -38,7 +39,7 @@ def step():
 
     for name, options in settings.items():
         with DEVICE:
-            model = llama(8, width, vocab_size=256).to(dtype)
+            model = llama(layers, width, vocab_size=256).to(dtype)
         backend = "inductor" if options is None else mhc.backend(model, **options)
         steps[name] = partial(measure.training_step, torch.compile(model, backend=backend, dynamic=False), inputs)
     times = measure.wall_seconds(steps, DEVICE, repeats=9)
@@ -53,12 +54,51 @@ def step():
     ]
 
 
+class _Casts(torch.nn.Module):
+    """A norm whose output is bf16, as that of a branch under autocast is."""
+
+    def __init__(self, norm):
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x):
+        return self.norm(x).bfloat16()
+
+
+def autocast(tokens, width):
+    """A site of a model with fp32 weights under bf16 autocast, forward and backward, on fp32 and on bf16 streams."""
+    steps = {}
+
+    def train(model, x):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            out = model(x)
+        torch.autograd.grad(out, [x, *model.parameters()], x.detach())
+
+    torch.compiler.reset()
+    for dtype in None, torch.bfloat16:
+        chain = Chain(4, width, torch.float32, DEVICE, stream_dtype=dtype)
+        chain.norms = torch.nn.ModuleList(map(_Casts, chain.norms))
+        x = torch.randn(tokens, 4 * width, device=DEVICE, dtype=dtype, requires_grad=True)
+        compiled = torch.compile(chain, backend=mhc.backend(chain), fullgraph=True, dynamic=False)
+        steps |= {("backend", x.dtype): partial(train, compiled, x), ("eager", x.dtype): partial(train, chain, x)}
+    return [
+        {
+            "name": name,
+            "stream_dtype": str(dtype),
+            "train_wall": seconds / len(chain.sites),
+            "train_kernel": kernel_seconds(steps[name, dtype]).total() / len(chain.sites) if ON_GPU else None,
+        }
+        for (name, dtype), seconds in measure.wall_seconds(steps, DEVICE, repeats=9).items()
+    ]
+
+
 @torch.no_grad()
 def decode():
     """A site at C = 4096 under CUDA graphs."""
     rows = []
     for tokens in (1, 4, 16) if ON_GPU else ():
-        chain = torch.compile(Chain(4, 4096, torch.bfloat16, DEVICE, sites=32), backend="mhc", dynamic=False)
+        chain = Chain(4, 4096, torch.bfloat16, DEVICE, sites=32)
+        chain = torch.compile(chain, backend=mhc.backend(chain), dynamic=False)
         x, graph = torch.randn(tokens, 4 * 4096, device=DEVICE, dtype=torch.bfloat16), torch.cuda.CUDAGraph()
         chain(x)
         with torch.cuda.graph(graph):

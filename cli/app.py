@@ -10,8 +10,9 @@ from mhc_compile.cli.compare import compare
 from mhc_compile.cli.convert import convert, inspect
 from mhc_compile.cli.loading import UserError
 from mhc_compile.cli.plan import plan
+from mhc_compile.cli.tune import tune
 
-COMMANDS = (convert, inspect, bench, plan, compare)
+COMMANDS = (convert, inspect, bench, tune, plan, compare)
 
 app = typer.Typer(
     help="Gives a residual Transformer Manifold-Constrained Hyper-Connections.\n\n"

@@ -8,6 +8,10 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 without_autocast = torch._C._DisableAutocast
 unsafe_view = torch.ops.aten._unsafe_view.default

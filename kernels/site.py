@@ -135,7 +135,12 @@ class _LinkedWrite(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, g: Tensor) -> Any:
         (y, h), g = ctx.saved_tensors, g.contiguous()
-        return None, None, ops.branch_gradient(ctx.settings, g, h), *((g, y) if ctx.needs_input_grad[3] else (None, None))
+        return (
+            None,
+            None,
+            ops.branch_gradient(ctx.settings, g, h),
+            *((g, y) if ctx.needs_input_grad[3] else (None, None)),
+        )
 
 
 class _Write(torch.autograd.Function):

@@ -19,7 +19,13 @@ _NAMES = {"phi": "fn", "bias": "base", "alpha": "scale"}
 
 def _names(module: Connection | Streams, eps: float) -> dict[str, str]:
     options = module.options
-    if module.phi is None or type(module.spec.definition) is not MHC or options.mix_tanh or options.mix_top_k or options.eps != eps:
+    if (
+        module.phi is None
+        or type(module.spec.definition) is not MHC
+        or options.mix_tanh
+        or options.mix_top_k
+        or options.eps != eps
+    ):
         raise CheckpointMismatch(
             f'DeepSeek-V4 weights need variant="mhc", dynamic=True and eps={eps}, and collapse="learned" for the head.'
         )

@@ -63,7 +63,9 @@ class Options:
         if not 0 <= self.eps < 0.005:
             raise ValueError(f"eps must be at least 0 and below 0.005, not {self.eps!r}.")
         if not VARIANTS[self.variant].sinkhorn and (self.eps or self.mix_tanh or self.mix_top_k):
-            raise ValueError(f'eps, mix_tanh and mix_top_k act on Sinkhorn, which variant="{self.variant}" does not have.')
+            raise ValueError(
+                f'eps, mix_tanh and mix_top_k act on Sinkhorn, which variant="{self.variant}" does not have.'
+            )
         if self.stream_dtype is not None:
             if _dtype_name(self.stream_dtype) not in STREAM_DTYPES:
                 raise ValueError(f"stream_dtype must be one of {', '.join(STREAM_DTYPES)}, not {self.stream_dtype!r}.")

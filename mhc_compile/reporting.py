@@ -102,6 +102,12 @@ def _connection(model: nn.Module, name: str) -> Connection:
     return [module for module in model.get_submodule(name).modules() if isinstance(module, Connection)][-1]
 
 
+def model_dtype(model: nn.Module) -> torch.dtype:
+    """The dtype that the trunk is taken to have: that of the embedding, or else of the first weight."""
+    tables = [p for module in model.modules() if isinstance(module, nn.Embedding) for p in module.parameters()]
+    return next(p.dtype for p in (*tables, *model.parameters()) if p.is_floating_point())
+
+
 def _kernels(connection: Connection, dtype: torch.dtype) -> str:
     if connection.spec.streams == 1:
         return "none, because one stream is the plain residual"
@@ -117,8 +123,7 @@ def report(model: nn.Module) -> Report:
     sites: list[Site] = []
     for path, record in found.items():
         root, first_stack = model.get_submodule(path), max((site.stack + 1 for site in sites), default=0)
-        dtypes = [p.dtype for m in root.modules() if isinstance(m, nn.Embedding) for p in m.parameters()]
-        dtype = record.options.stream_dtype or (dtypes or [next(p.dtype for p in root.parameters() if p.is_floating_point())])[0]
+        dtype = record.options.stream_dtype or model_dtype(root)
         connections = [_connection(root, site.name) for site in record.sites]
         follows = [site.follows_write for site in record.sites]
         first_group = sites[-1].group + 1 if sites else 0
@@ -127,7 +132,15 @@ def report(model: nn.Module) -> Report:
                 site, kept = record.sites[i], recompute.kept_bytes(connections[i], i == group.start, dtype.itemsize)
                 name, block = (f"{path}.{part}".strip(".") for part in (site.name, site.block))
                 site = replace(site, name=name, block=block, stack=first_stack + site.stack)
-                sites.append(Site(**vars(site), connection=connections[i], group=number, kept_bytes=kept, kernels=_kernels(connections[i], dtype)))
+                sites.append(
+                    Site(
+                        **vars(site),
+                        connection=connections[i],
+                        group=number,
+                        kept_bytes=kept,
+                        kernels=_kernels(connections[i], dtype),
+                    )
+                )
     left_alone = [entry for record in found.values() for entry in record.left_alone]
     return Report(
         next(iter(found.values())).options, sites, left_alone, sum(p.numel() for _, p in routing_parameters(model))

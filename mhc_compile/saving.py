@@ -109,9 +109,7 @@ def from_pretrained(path: str | Path, **kwargs: Any) -> Any:
     hub: dict[str, Any] = {
         key: kwargs[key] for key in ("revision", "token", "cache_dir", "subfolder", "local_files_only") if key in kwargs
     }
-    overrides = {
-        key: kwargs.pop(key) for key in [*Options().meaning(), "layers", *RUN_TIME] if key in kwargs
-    }
+    overrides = {key: kwargs.pop(key) for key in [*Options().meaning(), "layers", *RUN_TIME] if key in kwargs}
     config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=kwargs.get("trust_remote_code"), **hub)
     entry = vars(config).pop("mhc", None)
     if entry is None:

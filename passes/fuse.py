@@ -122,7 +122,9 @@ def fuse_boundary(read: Node) -> bool:
         return False
     graph = read.graph
     with graph.inserting_before(write):
-        boundary = graph.call_function(BOUNDARY, (*write.args[:5], *[*_arguments(read).values()][1:], _has_private_links(write)))
+        boundary = graph.call_function(
+            BOUNDARY, (*write.args[:5], *[*_arguments(read).values()][1:], _has_private_links(write))
+        )
         streams = graph.call_function(operator.getitem, (boundary, 0))
     streams.meta = write.meta
     boundary.meta = read.meta | {

@@ -15,7 +15,9 @@ def test_a_site_is_checked_and_timed_and_an_absent_peer_is_skipped(capsys, monke
     assert "hyper-connections: skipped, not installed" in capsys.readouterr().out
 
 
-def test_the_tile_sweep_checks_each_tile():
-    command = [sys.executable, "-m", "benchmarks.tiles", "--tokens=5", "--width=40", "--most=2", "--kernels=project"]
-    lines = subprocess.check_output(command, cwd=Path(__file__).parent.parent, text=True).splitlines()
-    assert len(lines) == 2 and all(float(line.split()[-1]) < 0.05 for line in lines)
+def test_the_gpu_command_rehearses_on_the_mock_and_gathers_its_parts_in_one_file(tmp_path):
+    for part in "model-tests", "compile":
+        command = [sys.executable, "-m", "benchmarks.gpu", "--mock", part, "--output", tmp_path / "gpu.json"]
+        subprocess.run(command, cwd=Path(__file__).parent.parent, check=True)
+    results = json.loads((tmp_path / "gpu.json").read_text())
+    assert "test_reduce_overhead" in results["model-tests"]["output"] and "built 1" in results["compile"]["output"]

@@ -1,4 +1,4 @@
-"""The steps of a site on generated Triton kernels. What the kernels leave to PyTorch, the trunk's tail, is done here."""
+"""The steps of a site on generated Triton kernels. The trunk's tail, which they leave out, is handled here."""
 
 from typing import Any
 

@@ -1,6 +1,7 @@
-"""Runs a step's plan. It is made and compiled once for each set of shapes, so that a call only allocates and launches."""
+"""Runs a step's plan. It is made and compiled once for its shapes, so a call only allocates and launches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from operator import itemgetter
@@ -94,7 +95,7 @@ def compiled_for(launch: Launch) -> Any:
 
 
 class _Program:
-    """A plan, bound to compiled kernels. Operands go to the driver as addresses; what is not a result shares one block."""
+    """A plan, bound to compiled kernels. Operands are passed as addresses, and the scratch shares one allocation."""
 
     def __init__(self, device: torch.device, plan: Plan, inputs: Results, results: Results) -> None:
         from triton.runtime import driver
@@ -149,7 +150,9 @@ class _Program:
 
 def _interpret(device: torch.device, plan: Plan, inputs: Results, results: Results, given: Sequence[Any]) -> list[Any]:
     """New memory is filled with NaN, so that an element that no kernel writes cannot pass for a result."""
-    tensors = {x: t.detach().clone(memory_format=torch.contiguous_format) for x, t in zip(inputs, given, strict=True) if x}
+    tensors = {
+        x: t.detach().clone(memory_format=torch.contiguous_format) for x, t in zip(inputs, given, strict=True) if x
+    }
 
     def tensor_for(buffer: Buffer) -> Tensor:
         if buffer not in tensors:
@@ -162,7 +165,7 @@ def _interpret(device: torch.device, plan: Plan, inputs: Results, results: Resul
 
 
 def program_for(step: Step, choosers: Sequence[Chooser] | None = None) -> Callable[[Sequence[Any]], list[Any]]:
-    """Tries each way to choose tiles until the kernels fit: by default the tuned ones, the forms' own, and no pipelining."""
+    """Tries tiles until the kernels fit: by default the tuned ones, the forms' own, then those without pipelining."""
     devices = list(dict.fromkeys(entry[2] for entry in step.signature if entry))
     if len(devices) > 1:
         raise RuntimeError(f"A site got tensors on {devices[0]} and on {devices[1]}. They must be on one device.")
@@ -180,12 +183,33 @@ def program_for(step: Step, choosers: Sequence[Chooser] | None = None) -> Callab
         return _Program(device, *step.plan(target, last))
 
 
+_trials: list[tuple[Chooser, list[Step]]] = []
+
+
 @lru_cache(maxsize=4096)
 def _cached_program(lay_out: Callable[..., Results], settings: Settings, signature: Signature) -> Any:
-    return program_for(Step(lay_out, settings, signature))
+    step = Step(lay_out, settings, signature)
+    if not _trials:
+        return program_for(step)
+    chooser, steps = _trials[-1]
+    steps.append(step)
+    return program_for(step, [chooser])
+
+
+@contextmanager
+def trying(tiles: dict[str, Tile]) -> Iterator[list[Step]]:
+    """Runs with these tiles and otherwise the forms' own, whether they fit or not. Collects the steps that it plans."""
+    _trials.append((tuned.chooser_of(tiles), []))
+    _cached_program.cache_clear()
+    try:
+        yield _trials[-1][1]
+    finally:
+        _trials.pop()
+        _cached_program.cache_clear()
 
 
 targets.on_change += [_cached_program.cache_clear, _races.cache_clear]
+tuned.on_store.append(_cached_program.cache_clear)
 
 
 def signature_of(inputs: Sequence[Tensor | None]) -> Signature:

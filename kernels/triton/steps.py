@@ -21,7 +21,9 @@ def _check(plan: Plan, **expected: tuple[Any, int]) -> None:
     """Kernels get bare addresses, so a tensor of another size must not reach them."""
     for name, (buffer, numel) in expected.items():
         if buffer and buffer.numel != numel:
-            raise ValueError(f"{name} has the shape {list(buffer.shape)}, which does not fit {list(plan.wide().shape)}.")
+            raise ValueError(
+                f"{name} has the shape {list(buffer.shape)}, which does not fit {list(plan.wide().shape)}."
+            )
 
 
 def write_forward(plan: Plan, settings: Settings, x: Buffer, *ys_and_hs: Buffer) -> list[Buffer]:

@@ -19,25 +19,42 @@ def run_chain(
     width: int,
     dtype: torch.dtype,
     *,
-    device: str = "meta",
+    device: torch.device | str = "meta",
     tokens: int = 8192,
     norm: str = "rms",
     fused: bool = True,
     sites: int = 2,
     trunk_dtype: torch.dtype | None = None,
     branch_dtype: torch.dtype | None = None,
+    backward: bool = True,
+    random: bool = False,
 ) -> None:
-    """Runs a chain of sites on unset values, forward and then backward. `fused` is what the backend runs."""
+    """Runs a chain of sites, by default on unset values. `fused` is what the backend runs."""
 
-    def leaf(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=device, requires_grad=True)
+    def leaf(*shape: int, dtype: torch.dtype = torch.float32, std: float = 1.0) -> torch.Tensor:
+        values = torch.empty(shape, dtype=dtype, device=device)
+        return (values.normal_(std=std) if random else values).requires_grad_()
 
     text, trunk_dtype = replace(spec, kernels="triton").text, trunk_dtype or dtype
-    phi, alpha = (leaf(spec.logits, spec.streams * width), leaf(3)) if spec.dynamic else (None, None)
+    phi = leaf(spec.logits, spec.streams * width, std=(spec.streams * width) ** -0.5) if spec.dynamic else None
+    alpha = leaf(3) if spec.dynamic else None
     norm = norm if fused and read.fuses_norm(spec.streams, width) else ""
-    weight, bias = (leaf(width, dtype=trunk_dtype) if norm in kinds else None for kinds in (["rms", "layer"], ["layer"]))
-    arguments = phi, leaf(spec.logits), alpha, text, norm, 1e-6 if norm else 0.0, weight, bias, trunk_dtype, branch_dtype
-    with torch.enable_grad():
+    weight, bias = (
+        leaf(width, dtype=trunk_dtype) if norm in kinds else None for kinds in (["rms", "layer"], ["layer"])
+    )
+    arguments = (
+        phi,
+        leaf(spec.logits),
+        alpha,
+        text,
+        norm,
+        1e-6 if norm else 0.0,
+        weight,
+        bias,
+        trunk_dtype,
+        branch_dtype,
+    )
+    with torch.set_grad_enabled(backward):
         x = leaf(tokens, spec.row(width), dtype=dtype)
         u, h, *links = site.read(x, *arguments)
         for i in range(sites):
@@ -48,7 +65,8 @@ def run_chain(
             else:
                 x = site.write(*closing, text)
                 u, h, *links = site.read(x, *arguments) if i + 1 < sites else (u, h)
-        x.backward(torch.empty_like(x))
+        if backward:
+            x.backward(leaf(*x.shape, dtype=dtype).detach())
 
 
 def launches(

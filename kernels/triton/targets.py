@@ -52,7 +52,7 @@ TARGETS = {
 INTERPRETER = Target("cuda", 90, 2, interpreted=True, coarse=True)
 
 on_change: list[Callable[[], None]] = []
-"""Each forgets what it worked out for the present GPUs and tiles."""
+"""Each forgets what it worked out for the present GPUs."""
 
 _assumed: list[Target] = []
 _dry_runs: list[tuple[Target, list[Any]]] = []

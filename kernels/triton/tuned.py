@@ -19,6 +19,8 @@ from mhc_compile.kernels.triton.tiles import Tile, neighbours
 Tiles = dict[str, dict[str, Tile]]
 """By case, then by form."""
 
+on_store: list[Callable[[], None]] = []
+
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -31,9 +33,12 @@ def _machine(device: torch.device) -> str:
     return f"{card} {targets.target_for(device)} torch {torch.__version__} triton {triton.__version__} {REVISION}"
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mhc-compile")
+
+
 def path_for(device: torch.device) -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mhc-compile")
-    return folder / f"tiles-{_digest(_machine(device))}.json"
+    return cache_folder() / f"tiles-{_digest(_machine(device))}.json"
 
 
 def _seal(device: torch.device, tiles: object) -> str:
@@ -62,7 +67,8 @@ def store(device: torch.device, winners: Tiles) -> Path:
         draft = Path(folder, path.name)
         draft.write_text(json.dumps({"machine": _machine(device), "tiles": tiles, "seal": _seal(device, tiles)}))
         draft.replace(path)
-    targets.changed()
+    for forget in stored.cache_clear, *on_store:
+        forget()
     return path
 
 

@@ -24,7 +24,7 @@ class Variant(ABC):
     sinkhorn = False
     """Whether Sinkhorn's options apply."""
     tail = 0
-    """Columns after a token's streams. A variant that has them reads with the previous site's weights, which they hold."""
+    """Columns after a token's streams. They hold the previous site's read weights, with which a site then reads."""
     triton_mix: str | None = None
     """`mix` for the Triton kernels, as the Jinja macros `forward` and `backward`; None leaves the variant to PyTorch.
 

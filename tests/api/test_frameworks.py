@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import mhc_compile as mhc
@@ -62,9 +63,14 @@ def test_a_model_that_has_lora_already_converts():
     assert len(mhc.report(mhc.transform(model)).sites) == 4
 
 
+def cpu_mesh():
+    """FSDP2's default mesh is on a GPU if there is one, and these ranks and their inputs are on the CPU."""
+    return init_device_mesh("cpu", (dist.get_world_size(),))
+
+
 def shard(model, **settings):
     for module in [*model.model.layers, model]:
-        fully_shard(module, **settings)
+        fully_shard(module, mesh=cpu_mesh(), **settings)
     return model
 
 
@@ -86,7 +92,7 @@ def data_parallel():
     low = copy.deepcopy(whole).bfloat16()
     logits = low(own).logits
     for module in mhc.routing_modules(low).values():
-        fully_shard(module)
+        fully_shard(module, mesh=cpu_mesh())
     for model in shard(copy.deepcopy(whole), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)), shard(low):
         model.model.rotary_emb.bfloat16()
         output = model(own, labels=own)
@@ -95,5 +101,6 @@ def data_parallel():
         assert {(p.dtype, p.grad.dtype) for _, p in mhc.routing_parameters(model)} == {(torch.float32, torch.float32)}
 
 
+@pytest.mark.device
 def test_ddp_and_fsdp2_on_two_ranks():
     on_ranks(2, data_parallel)

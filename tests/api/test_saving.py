@@ -98,6 +98,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
+@pytest.mark.device
 def test_deepseek_v4_weights_at_large_logits(kernels):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     config = transformers.DeepseekV4Config(hidden_size=16)

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from examples import gpt
 
@@ -62,3 +63,9 @@ def test_compare_names_what_is_wrong(run, content, flags, message):
     Path("text.txt").write_bytes(content)
     code, error = run("compare", *SMALL, "--data", "text.txt", *flags)
     assert code == 1 and message in error
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_tune_without_a_gpu_says_so(run):
+    code, out = run("tune", "model.py")
+    assert code == 1 and "there is no GPU here" in out

@@ -123,7 +123,10 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.targets) - targets.TARGETS.keys():
         parser.error(f"no target {unknown.pop()}")
-    names, labels = arguments.targets or list(targets.TARGETS), arguments.case or [*(ALL_CASES if arguments.all else CASES)]
+    names, labels = (
+        arguments.targets or list(targets.TARGETS),
+        arguments.case or [*(ALL_CASES if arguments.all else CASES)],
+    )
     os.environ.pop("TRITON_INTERPRET", None)
     if len(names) == 1:
         return check(names[0], labels)

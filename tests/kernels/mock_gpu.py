@@ -4,7 +4,6 @@ Everything up to the launch is real: the binder, the compiler, the assembler, an
 memory. The launch is recorded and dropped, so results are unset. It needs a process without the interpreter.
 """
 
-import os
 import re
 import subprocess
 import tempfile
@@ -93,8 +92,3 @@ def registers_and_spills(compiled):
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
         patterns = r"REG:(\d+)", r"STACK:(\d+)"
     return [int(re.search(pattern, usage)[1]) for pattern in patterns]
-
-
-def environment():
-    """For a process that is to use the mock."""
-    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

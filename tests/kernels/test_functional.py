@@ -15,8 +15,6 @@ from mhc_compile.kernels.triton import generate, survey
 from tests import oracle
 from tests.helpers import DEVICE, assert_same
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 @pytest.fixture(params=["torch", "triton"])
 def kernels(request):
@@ -192,7 +190,7 @@ def test_works_without_triton():
     assert "line 3" in result.stderr and "Triton is not installed" in result.stderr
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_more_than_2_to_the_31_elements():
     if torch.cuda.mem_get_info()[0] < 45 * 2**30:
         pytest.skip("needs 45 GiB")

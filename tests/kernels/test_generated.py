@@ -1,20 +1,17 @@
-import os
-import subprocess
-import sys
-
+import jinja2
 import pytest
+import torch
 
-from mhc_compile.kernels import survey, tiles
 from mhc_compile.kernels.spec import Spec
+from mhc_compile.kernels.triton import generate, survey
 
 
-@pytest.mark.parametrize("target", tiles.TARGETS)
-def test_compiles_within_shared_memory_and_without_spills(target):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.ahead_of_time", target]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("streams_backward") >= 3
+@pytest.mark.parametrize("typo", ["{{ n_paded }}", "{% if has.WIEGHT %}{% endif %}", "{% if tile.block %}{% endif %}"])
+def test_a_misspelt_name_in_a_template_is_an_error(monkeypatch, typo):
+    kernel = survey.launches(Spec(), 64, torch.bfloat16)[0].kernel
+    monkeypatch.setattr(generate.templates, "get_template", lambda name: generate.templates.from_string(typo))
+    with pytest.raises(jinja2.UndefinedError):
+        generate.source(kernel)
 
 
 def test_planned_traffic():

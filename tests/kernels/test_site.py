@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mhc_compile.kernels import pending, site
+from mhc_compile.kernels import ops, pending, site
 from mhc_compile.kernels.spec import Spec
+from mhc_compile.kernels.triton import targets, tiles
 from tests import oracle
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -79,6 +80,62 @@ def check(spec, tokens=19, width=40, dtype=torch.float32, mode="fused", norm="rm
 @pytest.fixture(params=["torch", "triton"])
 def kernels(request):
     return request.param
+
+
+@pytest.fixture
+def gpu_tiles(request, monkeypatch):
+    """The interpreter runs a GPU's own forms and tiles. So that it ends soon, 17 tokens count as many."""
+    monkeypatch.setattr(tiles, "FEW_TOKENS", 16)
+    with targets.assume(targets.TARGETS[getattr(request, "param", "sm_90")]):
+        yield
+
+
+@pytest.mark.parametrize("gpu_tiles", targets.TARGETS, indirect=True)
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "mode", "norm"),
+    [(torch.bfloat16, 35, "fused", "rms"), (torch.float32, 19, "fused", "layer"), (torch.float16, 3, "linked", "")],
+)
+def test_the_tiles_of_each_gpu(gpu_tiles, dtype, tokens, mode, norm):
+    spec = Spec(sinkhorn_iters=2, kernels="triton", group=2)
+    dtype = torch.float16 if targets.obstacle(spec, dtype, torch.device(DEVICE)) else dtype
+    check(spec, tokens, 136, dtype, mode, norm, depth=2)
+
+
+@pytest.mark.parametrize(
+    ("streams", "variant", "dtype", "width"),
+    [
+        (2, "hc", torch.float16, 136),
+        (8, "mhc", torch.bfloat16, 72),
+        (7, "mhc", torch.float32, 37),
+        (4, "single-pass", torch.bfloat16, 136),
+    ],
+)
+def test_the_other_forms_on_hoppers_tiles(gpu_tiles, streams, variant, dtype, width):
+    check(Spec(streams, variant, sinkhorn_iters=2, kernels="triton", group=2), 19, width, dtype, "fused", "layer")
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("where", ["x", "y", "h"])
+@pytest.mark.parametrize(("streams", "dtype"), [(4, torch.bfloat16), (2, torch.float16), (3, torch.float32)])
+@torch.no_grad()
+def test_a_token_that_is_not_finite_leaves_the_others_as_they_were(gpu_tiles, kernels, streams, dtype, where, value):
+    spec, bad = Spec(streams, sinkhorn_iters=1, kernels=kernels), 5
+    leaves = problem(spec, 19, 72, dtype, 1)
+    routing = leaves["phi0"], leaves["bias0"], leaves["alpha0"], spec.text
+    x = leaves["x"].flatten(1)
+    y, h, *_ = site.read(x, *routing)
+
+    def results():
+        replayed = ops.write_forward(x, [y, y], [h, h], None, spec.text)
+        new, u, coefficients, *_ = site.boundary(x, y, h, None, None, *routing)
+        return torch.cat([site.write(x, y, h, None, None, spec.text), *replayed, new, u, coefficients.T], 1)
+
+    want = results()
+    {"x": x, "y": y, "h": h.T}[where][bad, -1] = value
+    got, others = results(), torch.arange(19) != bad
+    assert torch.equal(got[others], want[others])
+    assert not got[bad, : x.shape[1]].isfinite().all()
 
 
 @pytest.mark.parametrize("streams", range(2, 9))

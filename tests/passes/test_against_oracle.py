@@ -12,6 +12,8 @@ from tests import oracle
 from tests.helpers import DEVICE, assert_same, build, gradients, randomise
 from tests.zoo import ZOO
 
+pytestmark = pytest.mark.device
+
 
 class Traceable(GPT):
     def forward(self, tokens):

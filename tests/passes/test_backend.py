@@ -59,6 +59,7 @@ def test_side_consumers_do_not_stop_fusion():
     assert sum(count.boundaries for count in fused_like_eager(converted("llama"), inputs)) == 3
 
 
+@pytest.mark.device
 def test_the_single_pass_kernels_with_side_consumers():
     model = converted("llama", variant="single-pass", kernels="triton", sinkhorn_iters=2, recompute=3)
     inputs = {"input_ids": tokens()["input_ids"].to(DEVICE), "output_hidden_states": True, "use_cache": False}

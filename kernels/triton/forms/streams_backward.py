@@ -31,14 +31,16 @@ def launch_phi_backward(plan: Plan, x: Buffer, dz: Buffer, d_wide: Buffer) -> No
     """Fills the start of each lane's row of `d_wide`."""
     logits = plan.problem.padded_logits
     tile = Tile(32, 128 if logits <= 32 else 64, 4 if logits <= 64 else 8, 3)
-    tile = plan.tile("phi_backward", tile if plan.problem.target.tensor_cores else Tile(16, 64), "tokens columns stages")
+    tile = plan.tile(
+        "phi_backward", tile if plan.problem.target.tensor_cores else Tile(16, 64), "tokens columns stages"
+    )
     grid = ceil_div(plan.spec.streams * plan.width, tile.columns), d_wide.shape[0]
     operands = {"X": x, "DZ": dz, "D_WIDE": d_wide}
     plan.launch("phi_backward", tile, grid, operands, {"T": plan.tokens}, wide_size=d_wide.shape[1])
 
 
 def launch(plan: Plan, settings: Settings, saved: Backward[Buffer]) -> Read[Buffer]:
-    """The whole backward pass of a read. If it read with pending weights, `h_before` of the result is their gradient."""
+    """The whole backward pass of a read. The gradient of pending read weights comes back as `h_before`."""
     spec, problem, norm, dz_itemsize = plan.spec, plan.problem, settings.norm, coefficients.dz_dtype(plan).itemsize
     tile = _tile(problem, max(dz_itemsize, saved.du.dtype.itemsize))
     tile = plan.tile("streams_backward", tile, "tokens columns warps stages")
