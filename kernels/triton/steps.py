@@ -45,10 +45,12 @@ def read_forward(plan: Plan, settings: Settings, *buffers: Any) -> Opened[Buffer
     pending, sums, u = h_before if spec.tail else None, None, None
     stats = plan.floats(plan.tokens, stats_columns(spec.streams, settings.norm))
     is_plain = not settings.norm and settings.dtype == plan.dtype
-    if phi:
-        x, sums, u = project.launch(plan, x, y, h_before, phi, pending if is_plain or settings.single_pass else None)
-    elif y:
+    fused_y = y if phi and project.fuses_write(plan.problem) else None
+    if y and not fused_y:
         [x] = write.launch(plan, x, [y], [h_before])
+    if phi:
+        reads = pending if is_plain or settings.single_pass else None
+        x, sums, u = project.launch(plan, x, fused_y, h_before, phi, reads)
     h, z = coefficients.launch(plan, sums, bias, alpha)
     if not (u and is_plain):
         u = read.launch(plan, settings, u or x, None if u else pending or h, (affine[0], affine[1], stats))

@@ -29,9 +29,14 @@ class Target(NamedTuple):
         return self.arch == 90
 
     @property
+    def blackwell(self) -> bool:
+        """The data-centre kind, with tensor memory."""
+        return self.arch in (100, 103)
+
+    @property
     def roomy(self) -> bool:
         """Whether a program may take more than 100 KiB of shared memory."""
-        return self.arch in (80, 90, 100, 103)
+        return self.arch == 80 or self.hopper or self.blackwell
 
     @property
     def tensor_cores(self) -> bool:

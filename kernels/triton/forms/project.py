@@ -13,6 +13,11 @@ class Projected(NamedTuple):
     u: Buffer | None
 
 
+def fuses_write(problem: Problem) -> bool:
+    """Blackwell's paired arithmetic holds each coefficient twice, and beyond four streams those would spill."""
+    return problem.spec.streams <= 4 or not problem.target.blackwell
+
+
 def _tile(problem: Problem) -> Tile:
     n, small, columns = problem.spec.streams, problem.spec.streams <= 4, 64 // problem.itemsize
     if problem.blocks:
@@ -22,12 +27,12 @@ def _tile(problem: Problem) -> Tile:
     if not problem.target.tensor_cores:
         return Tile(16, 16, 4)
     if problem.few and small:
-        return Tile(16, 2 * columns, 4)
+        return Tile(16, columns, 8) if problem.target.blackwell else Tile(16, 2 * columns, 4)
     if problem.few or not (small or problem.itemsize == 2) or not (small or problem.aligned):
         return Tile(16, columns, 8)
     if not (problem.aligned and problem.target.roomy):
         return Tile(32, columns, 8)
-    if problem.target.arch in (100, 103):  # from 64 rows on, their products run on while x is fetched again
+    if problem.target.blackwell:  # from 64 rows on, their products run on while x is fetched again
         return Tile(32, columns, 8, 3 if small else 2)
     return Tile(64, columns, 8, 3) if small else Tile(32, columns, 8, 2)
 
