@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import chains, shapes, site, timing, whole
 from benchmarks.timing import ON_GPU
-from mhc_compile.reporting import format_table
+from mhc_compile.runtime.display import format_table
 
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 TUNED, UNTUNED = (shapes.TUNED, shapes.UNTUNED) if ON_GPU else (shapes.CPU_TUNED, shapes.CPU_UNTUNED)

@@ -15,6 +15,10 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
+
+from mhc_compile.cli.output import staged
+
 ROOT = Path(__file__).parent.parent
 LIMIT_SECONDS = 540
 CORES = len(os.sched_getaffinity(0))
@@ -80,15 +84,13 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(known):
         parser.error(f"no part {unknown.pop()}")
-    import torch
-
     if not (arguments.mock or torch.cuda.is_available()):
         parser.error("there is no GPU here; --mock rehearses without one")
     results = json.loads(arguments.output.read_text()) if arguments.output.exists() else {}
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
     for part in arguments.parts or known:
         result = results[part] = run(part, arguments.mock)
-        arguments.output.write_text(json.dumps(results, indent=2))
+        with staged(arguments.output) as draft:
+            draft.write_text(json.dumps(results, indent=2))
         print(f"{result['output'][-3000:]}\n== {part} {result['status']} in {result['seconds']:.0f} s", flush=True)
     return any(results[part]["status"] != "passed" for part in arguments.parts or known)
 

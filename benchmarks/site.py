@@ -6,7 +6,7 @@ import torch
 
 from benchmarks import chains, timing
 from benchmarks.timing import DEVICE, ON_GPU
-from mhc_compile import measure
+from mhc_compile.diagnostics import measure
 from mhc_compile.kernels.triton import survey
 from tests import oracle
 

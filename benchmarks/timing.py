@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from mhc_compile import measure
+from mhc_compile.diagnostics import measure
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ON_GPU = DEVICE.type == "cuda"

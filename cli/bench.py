@@ -10,10 +10,10 @@ import torch
 import typer
 
 import mhc_compile as mhc
-from mhc_compile import measure
 from mhc_compile.cli import flags
 from mhc_compile.cli.loading import open_model, running
-from mhc_compile.reporting import format_bytes, format_table
+from mhc_compile.diagnostics import measure
+from mhc_compile.runtime.display import format_bytes, format_table
 
 
 @flags.with_options()

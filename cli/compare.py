@@ -15,14 +15,14 @@ from rich.progress import Progress
 from torch import Tensor, nn
 
 import mhc_compile as mhc
-from mhc_compile import plots
 from mhc_compile.cli import flags
 from mhc_compile.cli.loading import UserError, open_model, running
 from mhc_compile.cli.output import staged
-from mhc_compile.comparison import Trial
-from mhc_compile.options import CHOICES
-from mhc_compile.record import records
-from mhc_compile.reporting import format_table
+from mhc_compile.diagnostics import plots
+from mhc_compile.diagnostics.comparison import Trial
+from mhc_compile.runtime.display import format_table
+from mhc_compile.runtime.options import CHOICES
+from mhc_compile.runtime.record import records
 
 VARIANTS = ("residual", *CHOICES["variant"])
 LARGEST_TEXT = 2**30

@@ -14,8 +14,8 @@ import mhc_compile as mhc
 from mhc_compile.cli import flags
 from mhc_compile.cli.loading import Pretrained, Source, UserError, open_model
 from mhc_compile.cli.output import check_replaceable, staged, write_source
-from mhc_compile.files import convert_file
-from mhc_compile.record import records
+from mhc_compile.passes.convert_file import convert_file
+from mhc_compile.runtime.record import records
 
 
 def _write_checkpoint(source: Pretrained, model: Any, folder: Path) -> None:

@@ -28,8 +28,11 @@ def instances(namespace: dict[str, Any]) -> list[str]:
     return sorted(name for module, name in modules.items() if module not in parts)
 
 
-def factories(tree: ast.Module, namespace: dict[str, Any], parts: set[str]) -> list[str]:
-    """Functions without required arguments that construct a module and return it. Nothing that trains is called."""
+def factories(tree: ast.Module, namespace: dict[str, Any], parts: set[str], evident: bool = True) -> list[str]:
+    """Functions without required arguments that construct a module and return it. Nothing that trains is called.
+
+    Unless `evident`, a function counts if it returns what another one gives, which may be a model.
+    """
     found = []
     for node in tree.body:
         if isinstance(node, ast.FunctionDef) and node.name not in parts and callable(namespace.get(node.name)):
@@ -46,7 +49,7 @@ def factories(tree: ast.Module, namespace: dict[str, Any], parts: set[str]) -> l
             returns = [item.value for item in inside if isinstance(item, ast.Return)]
             returns_one = returns and all(isinstance(value, ast.Call | ast.Name) for value in returns)
             if (
-                builds
+                (builds or not evident)
                 and returns_one
                 and not attributes & {"backward", "step", "fit"}
                 and not _required(namespace[node.name])
@@ -90,4 +93,9 @@ def candidates(tree: ast.Module, namespace: dict[str, Any]) -> list[list[str]]:
     functions = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name in parts]
     parts |= {name for node in functions for name in _mentions(node)}
     roots = [construction(node.name, namespace) for node in classes if node.name not in parts]
-    return [instances(namespace), factories(tree, namespace, parts), roots]
+    return [
+        instances(namespace),
+        factories(tree, namespace, parts),
+        roots,
+        [] if classes else factories(tree, namespace, parts, False),
+    ]

@@ -9,7 +9,7 @@ import torch
 import typer
 
 from mhc_compile.cli.loading import UserError
-from mhc_compile.options import CHOICES, Options
+from mhc_compile.runtime.options import CHOICES, Options
 
 Model = Annotated[str, typer.Argument(help="A Python file, which is executed, or a Hugging Face model id or folder.")]
 Build = Annotated[str | None, typer.Option(help='How to construct the model, such as "GPT(GPTConfig(n_layer=2))".')]

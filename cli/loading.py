@@ -15,9 +15,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from mhc_compile.api import from_pretrained
 from mhc_compile.cli.discovery import candidates
-from mhc_compile.files import ModelFile
-from mhc_compile.saving import from_pretrained, model_class
+from mhc_compile.integrations.transformers_loading import model_class
+from mhc_compile.passes.convert_file import ModelFile
 
 LARGEST_FILE = 5 * 2**20
 MOST_PARAMETERS_TO_ALLOCATE = 500_000_000

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import typer
 
 import mhc_compile as mhc
-from mhc_compile import measure
 from mhc_compile.cli import flags
 from mhc_compile.cli.loading import open_model
 from mhc_compile.cli.output import staged
-from mhc_compile.record import records
+from mhc_compile.diagnostics import measure
+from mhc_compile.runtime.record import records
 
 
 @flags.with_options()

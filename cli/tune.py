@@ -12,10 +12,11 @@ from torch import nn
 import mhc_compile as mhc
 from mhc_compile.cli import flags
 from mhc_compile.cli.loading import Source, UserError, open_model
+from mhc_compile.diagnostics.reporting import model_dtype
 from mhc_compile.kernels.triton import targets, tuned, tuning
-from mhc_compile.options import STREAM_DTYPES
-from mhc_compile.record import records
-from mhc_compile.reporting import format_table, model_dtype
+from mhc_compile.runtime.display import format_table
+from mhc_compile.runtime.options import STREAM_DTYPES
+from mhc_compile.runtime.record import records
 
 
 def workloads_of(model: nn.Module, device: torch.device) -> list[tuning.Workload]:
@@ -66,6 +67,8 @@ def tune(
     if not records(built):
         mhc.transform(built, example_inputs and source.evaluate(example_inputs), **options)
     workloads = workloads_of(built.to(STREAM_DTYPES[dtype]) if dtype else built, place)
+    if workloads[0].spec.streams == 1:
+        raise UserError("One stream is the plain residual, which has no kernels to tune.")
     obstacles = {workload: targets.obstacle(workload.spec, workload.dtype, place) for workload in workloads}
     if all(obstacles.values()):
         raise UserError(
@@ -85,6 +88,11 @@ def tune(
             for f in findings
         ]
         typer.echo(format_table(["step", "tokens", "check", "before", "after", "new tiles for"], rows))
-        typer.echo(f"Later runs on this GPU use the tiles in {tuned.path_for(place)}.")
+        if untimed := sum(not (finding.fault or finding.seconds) for finding in findings):
+            typer.echo(
+                f"Time ran out for {untimed} steps. Run this again, with their kernels now built, or raise --seconds."
+            )
+        if any(finding.tiles for finding in findings):
+            typer.echo(f"Later runs on this GPU use the tiles in {tuned.path_for(place)}.")
     if failed := [finding for finding in findings if finding.fault]:
         raise UserError(f'{failed[0].step} failed its check: {failed[0].fault}. Use kernels="torch" on this GPU.')

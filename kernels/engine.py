@@ -56,11 +56,13 @@ def run(step: str, x: Tensor, settings: Settings, *arguments: Any) -> Any:
     try:
         return getattr(engine, step)(settings, *arguments)
     except DoesNotFit as error:
-        spec = decode(settings.text)
-        if spec.kernels == "triton":
+        if targets.trials:  # a tile that is being tried says nothing about the forms' own
             raise
+        spec = decode(settings.text)
         _did_not_fit[spec, spec.width(x), x.dtype, x.device] = str(error)
         _engine.cache_clear()
+        if spec.kernels == "triton":
+            raise
         warnings.warn(f"mHC runs in PyTorch on {x.device}, because {error}.", stacklevel=1)
         return getattr(torch_engine, step)(settings, *arguments)
 

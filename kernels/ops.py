@@ -78,18 +78,18 @@ def read_forward(settings: Settings, inputs: Read[Tensor]) -> Opened[Tensor]:
     if is_plain(inputs.x):
         return engine.run("read_forward", inputs.x, settings, inputs)
     results = _read_forward(*settings, *inputs)
-    return Opened(*([None] if inputs.y_before is None else []), *results)
+    return Opened._make([None, *results] if inputs.y_before is None else results)
 
 
 def _with_gradients(settings: Settings, saved: Backward[Tensor]) -> Read[Tensor]:
     """The inputs whose gradients `read_backward` gives."""
-    inputs = Read._make(saved[: len(Read._fields)])
+    inputs: Read[Tensor] = Read._make(saved[: len(Read._fields)])
     return inputs if settings.single_pass else inputs._replace(h_before=None)
 
 
 def _fake_read_backward(settings: Settings, *tensors: Any) -> Read[Tensor]:
     saved = Backward(*tensors)
-    grads = Read._make(x if x is None else _like(x) for x in _with_gradients(settings, saved))
+    grads: Read[Tensor] = Read._make(x if x is None else _like(x) for x in _with_gradients(settings, saved))
     return grads._replace(x=saved.x.new_empty(*saved.du.shape[:-1], saved.x.shape[-1]))
 
 

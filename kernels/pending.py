@@ -7,6 +7,8 @@ knowing. Each is stored as two terms, which keeps 16 bits even in bf16.
 import torch
 from torch import Tensor
 
+from mhc_compile.kernels import autocast
+
 COLUMNS = 16
 _TERM = COLUMNS // 2
 
@@ -15,7 +17,7 @@ def pack(weights: Tensor, dtype: torch.dtype) -> Tensor:
     """[..., n] weights as [..., COLUMNS]."""
     padded = torch.nn.functional.pad(weights, (0, _TERM - weights.shape[-1]))
     high = padded.to(dtype)
-    return torch.cat([high, (padded - high).detach().to(dtype)], -1)
+    return autocast.concat([high, (padded - high).detach().to(dtype)])
 
 
 def leading(x: Tensor, streams: int) -> Tensor:

@@ -1,17 +1,35 @@
-"""Every private name of torch that this package uses. A test names any that a new torch has dropped."""
+"""Every private name of torch that this package uses. A test names any that a new torch has dropped.
+
+Those of `torch.distributed.pipelining`, which is slow to import, are in `scheduler/private_pipelining.py`.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx, nn
 from torch._C import DispatchKey
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
-__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+__all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
+
+NAMES = [
+    "torch.Tensor._base",
+    "torch.Tensor._version",
+    "torch._C._SetExcludeDispatchKeyGuard",
+    "torch._C._current_graph_task_id",
+    "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx",
+    "torch._inductor.compile",
+    "torch._inductor.list_mode_options",
+    "torch.autograd.forward_ad._current_level",
+    "torch.nn.Module._apply",
+    "torch.nn.Module._load_from_state_dict",
+    "torch.nn.MultiheadAttention._reset_parameters",
+]
+"""Those that importing this file does not try: they are used later, or overridden in `runtime/routing.py`."""
 
 without_autocast = torch._C._DisableAutocast
 unsafe_view = torch.ops.aten._unsafe_view.default
@@ -59,3 +77,48 @@ def with_autograd() -> Iterator[None]:
 def version(x: Tensor) -> int:
     """How often `x` has been changed in place."""
     return x._version
+
+
+def view_base(x: Tensor) -> Tensor | None:
+    return x._base
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    """The module's own table, with its repeats and its None entries. Changing it runs no hook."""
+    return module._modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def resetter(module: nn.Module) -> Any:
+    """The method that gives the module its first values, if it has one."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def inductor(graph: fx.GraphModule, inputs: list[Any], mode: str | None, options: dict[str, Any] | None) -> Any:
+    return torch._inductor.compile(
+        graph, inputs, torch._inductor.list_mode_options(mode or "default") | (options or {})
+    )
+
+
+def variables_being_compiled() -> list[Any]:
+    """The values of the locals and globals of the frame that Dynamo is compiling."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    frame = InstructionTranslator.current_tx()
+    return [*frame.f_locals.values(), *frame.f_globals.values()]
+
+
+def packet_name(target: Any) -> str:
+    """Such as "aten::add" for `torch.ops.aten.add`. Anything else counts as ATen's."""
+    return getattr(target, "_qualified_op_name", "aten")

@@ -78,7 +78,7 @@ class _Read(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, g_link: Tensor | None, y_link: Tensor | None, *tensors: Any) -> Any:
-        inputs = Read._make(tensors)
+        inputs: Read[Tensor] = Read._make(tensors)
         new, u, h, z, stats = ops.read_forward(call.settings, inputs)
         history, before, x = call.history or History((new,)), call.history_before, inputs.x  # type: ignore[arg-type]
         ctx.save_for_backward(*inputs[1:], h, z, stats, *history.tensors, *(before.tensors if before else ()))
@@ -98,7 +98,7 @@ class _Read(torch.autograd.Function):
         x, x_before = replay.rebuild(histories[: 1 + 2 * len(slots)], slots, settings.text, du, True), None
         if slots_before is not None:
             x_before = replay.rebuild(histories[1 + 2 * len(slots) :], slots_before, settings.text, du, False)
-        saved = Backward._make((x, *own, du, dh, g, y, x_before))
+        saved: Backward[Tensor] = Backward._make((x, *own, du, dh, g, y, x_before))
         grads = ops.read_backward(settings, saved)
         if saved.y_before is None:
             return None, None, None, *grads

@@ -1,24 +1,39 @@
 """Manifold-Constrained Hyper-Connections for any residual Transformer."""
 
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 if not (Path(__file__).parent / "passes").is_dir():  # a checkout keeps the subpackages at its top level
     __path__.append(str(Path(__file__).parent.parent))
 
 from mhc_compile import functional
-from mhc_compile.api import backend, emit_kernels, transform
-from mhc_compile.assembly import start_stack
-from mhc_compile.connection import Connection, Connections
-from mhc_compile.deepseek import load_deepseek, to_deepseek
-from mhc_compile.errors import AlreadyConverted, CheckpointMismatch, UnsupportedModel
-from mhc_compile.monitoring import Monitor, monitor
-from mhc_compile.reporting import Report, report
-from mhc_compile.saving import from_pretrained
-from mhc_compile.scheduler.costs import Hardware
-from mhc_compile.scheduler.pipeline import Pipeline, pipeline
-from mhc_compile.scheduler.planning import PipelinePlan, plan_pipeline
-from mhc_compile.streams import Streams
-from mhc_compile.training import param_groups, routing_modules, routing_parameters, warm_up_then_cosine
+from mhc_compile.runtime import moved
+from mhc_compile.runtime.assembly import start_stack
+from mhc_compile.runtime.connection import Connection, Connections
+from mhc_compile.runtime.errors import AlreadyConverted, CheckpointMismatch, UnsupportedModel
+from mhc_compile.runtime.streams import Streams
+from mhc_compile.runtime.training import param_groups, routing_modules, routing_parameters, warm_up_then_cosine
+
+if TYPE_CHECKING:
+    from mhc_compile.api import backend, emit_kernels, from_pretrained, pipeline, transform
+    from mhc_compile.diagnostics.monitoring import Monitor, monitor
+    from mhc_compile.diagnostics.reporting import Report, report
+    from mhc_compile.integrations.deepseek import load_deepseek, to_deepseek
+    from mhc_compile.scheduler.costs import Hardware
+    from mhc_compile.scheduler.pipeline import Pipeline
+    from mhc_compile.scheduler.planning import PipelinePlan, plan_pipeline
+
+# A converted model runs without these, so each is imported when it is first used.
+_LAZY = {
+    "api": ["backend", "emit_kernels", "from_pretrained", "pipeline", "transform"],
+    "diagnostics.monitoring": ["Monitor", "monitor"],
+    "diagnostics.reporting": ["Report", "report"],
+    "integrations.deepseek": ["load_deepseek", "to_deepseek"],
+    "scheduler.costs": ["Hardware"],
+    "scheduler.pipeline": ["Pipeline"],
+    "scheduler.planning": ["PipelinePlan", "plan_pipeline"],
+}
 
 __all__ = [
     "AlreadyConverted",
@@ -49,3 +64,16 @@ __all__ = [
     "transform",
     "warm_up_then_cosine",
 ]
+
+moved.install()
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _LAZY.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"{__name__}.{module}"), name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -2,18 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import fields
+from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from mhc_compile import saving
-from mhc_compile.connection import Connection
+from mhc_compile.integrations import transformers_loading
+from mhc_compile.integrations.transformers_saving import mark_for_saving
 from mhc_compile.kernels.triton import survey
-from mhc_compile.options import Options
+from mhc_compile.passes.capture.probe import Inputs
 from mhc_compile.passes.convert import convert
-from mhc_compile.passes.probe import Inputs
+from mhc_compile.runtime.connection import Connection
+from mhc_compile.runtime.options import Options
+from mhc_compile.runtime.record import records
+from mhc_compile.scheduler import pipeline as pipelines
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -46,7 +50,7 @@ def transform(model: Model, example_inputs: Any = None, **options: Any) -> Model
     inputs = None if example_inputs is None else Inputs.of(example_inputs)
     settings = Options(**options)
     convert(model, inputs, settings)
-    saving.mark_for_saving(model, settings, inputs)
+    mark_for_saving(model, settings, inputs)
     return model
 
 
@@ -57,6 +61,22 @@ def backend(model: nn.Module, example_inputs: Any = None, **options: Any) -> Cal
     if options or not any(isinstance(module, Connection) for module in model.modules()):
         transform(model, example_inputs, **options)
     return compile_fused
+
+
+def from_pretrained(path: str | Path, **kwargs: Any) -> Any:
+    """Loads what `save_pretrained` wrote for a converted model, from a folder or a hub id.
+
+    `kernels`, `recompute` and `stream_dtype` may be changed. Other keyword arguments go to transformers.
+    """
+    return transformers_loading.load(transform, path, **kwargs)
+
+
+@wraps(pipelines.pipeline, ("__doc__", "__annotations__"))
+def pipeline(model: nn.Module, example_inputs: Any, *args: Any, **kwargs: Any) -> pipelines.Pipeline:
+    was_plain, stages = not records(model), pipelines.pipeline(model, example_inputs, *args, **kwargs)
+    if was_plain:
+        mark_for_saving(model, Options(), Inputs.of(example_inputs))
+    return stages
 
 
 def emit_kernels(model: nn.Module, folder: str | Path, dtype: torch.dtype = torch.bfloat16) -> list[Path]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mhc_compile.kernels import site
 from mhc_compile.kernels.spec import REVISION, routing_dtype
-from mhc_compile.options import Options
+from mhc_compile.runtime.options import Options
 
 
 def _spec_text(streams: int, sinkhorn_iters: int, kernels: str) -> str:

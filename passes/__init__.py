@@ -1,9 +1,1 @@
-"""The compiler.
-
-    capture  -> detect -> graph_rewrite               a traced graph
-                       -> source -> attach -> verify  an ordinary module
-                          recompute                   the groups of either
-    backend  -> fuse   -> Inductor                    under torch.compile
-
-`convert` runs the first part in order. `scheduler` partitions the result.
-"""
+"""The compiler. `convert` lists its passes in order, and `backend` is what runs under `torch.compile`."""

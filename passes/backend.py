@@ -1,15 +1,15 @@
 """The `torch.compile` backend named "mhc": fuse, then Inductor."""
 
 import logging
+import traceback
 from typing import Any
 
-import torch
 from torch import fx, nn
 
-from mhc_compile.connection import Connection
-from mhc_compile.errors import UnsupportedModel
-from mhc_compile.passes.fuse import READ, WRITE, fuse
-from mhc_compile.passes.owners import with_ancestors
+from mhc_compile.kernels.private_torch import inductor, variables_being_compiled
+from mhc_compile.passes.fusion.fuse import READ, WRITE, fuse
+from mhc_compile.runtime.connection import Connection
+from mhc_compile.runtime.errors import UnsupportedModel
 
 logger = logging.getLogger("mhc_compile")
 
@@ -20,19 +20,22 @@ def _has_sites(graph: fx.GraphModule) -> bool:
 
 
 def _belongs_to_converted_model(inputs: list[Any]) -> bool:
-    """A graph break leaves pieces without a site. Their parameters show whose pieces they are."""
-    weights = {id(value) for value in inputs if isinstance(value, nn.Parameter)}
-    if not weights:
-        return True
-    owners = with_ancestors(lambda module: any(id(p) in weights for p in module._parameters.values()))
-    return not owners or any(isinstance(m, Connection) for owner in owners for m in owner.modules())
+    """A graph break leaves pieces without a site. The modules that are being called show whose pieces they are."""
+    weights = {value for value in inputs if isinstance(value, nn.Parameter)}
+    callers = [
+        frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if "self" in frame.f_code.co_varnames
+    ]
+    modules: set[Any] = {
+        value for value in (*callers, *variables_being_compiled()) if issubclass(type(value), nn.Module)
+    }
+    owners = [module for module in modules if not weights.isdisjoint(module.parameters())]
+    return not owners or any(isinstance(part, Connection) for owner in owners for part in owner.modules())
 
 
 def compile_fused(graph: fx.GraphModule, inputs: list[Any], mode: str | None = None, options: Any = None) -> Any:
     fused = fuse(graph)
     logger.info("fused %d boundaries and %d norms", *fused)
-    settings = torch._inductor.list_mode_options(mode or "default") | (options or {})
-    return torch._inductor.compile(graph, inputs, settings)
+    return inductor(graph, inputs, mode, options)
 
 
 def compile_graph(graph: fx.GraphModule, inputs: list[Any], **settings: Any) -> Any:

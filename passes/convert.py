@@ -1,47 +1,61 @@
-"""The conversion from end to end: capture, detect, rewrite, verify, group."""
+"""The conversion, as its passes in order. Set `MHC_COMPILE_DUMP` to a folder to see what each one leaves."""
 
-import traceback
+import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import fx, nn
 
-from mhc_compile.connection import Connection
-from mhc_compile.errors import AlreadyConverted, UnsupportedModel
-from mhc_compile.options import Options
-from mhc_compile.passes import traced
-from mhc_compile.passes.attach import attach, build, rolled_back_on_error
-from mhc_compile.passes.candidates import Site
-from mhc_compile.passes.capture import Capture, capture
-from mhc_compile.passes.detect import Plan, detect
-from mhc_compile.passes.facts import ADDS, facts
+from mhc_compile.passes import check
+from mhc_compile.passes.capture import traced
+from mhc_compile.passes.capture.facts import facts
+from mhc_compile.passes.capture.probe import Inputs, run_on_inputs
+from mhc_compile.passes.capture.recorder import capture
+from mhc_compile.passes.conversion import Conversion, dump
+from mhc_compile.passes.detect.plan import detect, record_of
 from mhc_compile.passes.graph_rewrite import rewrite_graph
-from mhc_compile.passes.places import module_of
-from mhc_compile.passes.probe import Inputs, guess_inputs
-from mhc_compile.passes.recompute import set_groups
-from mhc_compile.passes.source.rewrite import SourcePlan, SourcePlanner
+from mhc_compile.passes.source.attach import attach, attach_to_graph, rolled_back_on_error
+from mhc_compile.passes.source.rewrite import SourcePlanner
 from mhc_compile.passes.source.stashes import mark_stashed_operands
-from mhc_compile.passes.verify import verify
-from mhc_compile.record import STREAMS, Record, SiteRecord, keep
-from mhc_compile.streams import Streams
+from mhc_compile.runtime.connection import Connection
+from mhc_compile.runtime.errors import AlreadyConverted, UnsupportedModel
+from mhc_compile.runtime.groups import set_groups
+from mhc_compile.runtime.options import Options
+from mhc_compile.runtime.record import keep
 
-Result = TypeVar("Result")
+Pass = Callable[[Conversion], Conversion]
 
 
-def convert(model: nn.Module, inputs: Inputs | None, options: Options) -> SourcePlan | None:
-    """Converts `model` in place, or raises and leaves it as it was. Returns the edits, if it has source."""
+def passes_for(model: nn.Module) -> list[Pass]:
+    if isinstance(model, fx.GraphModule):
+        return [annotate_graph, detect_sites, attach_modules, keep_record, rewrite_graphs, recompile]
+    return [
+        capture_run,
+        detect_sites,
+        separate_stashes,
+        plan_edits,
+        add_training_paths,
+        attach_modules,
+        keep_record,
+        rewrite_graphs,
+        check_against_graph,
+    ]
+
+
+def convert(model: nn.Module, inputs: Inputs | None, options: Options) -> Conversion:
+    """Converts `model` in place, or raises and leaves it as it was."""
     _check_convertible(model)
-    source = None
-    with rolled_back_on_error(model), torch.inference_mode(False):
-        if isinstance(model, fx.GraphModule):
-            record = _convert_graph(model, inputs, options)
-        else:
-            record, source = _convert_source(model, inputs, options)
-        set_groups(model, record)
-        keep(record, model)
-    return source
+    conversion, folder = Conversion(model, inputs, options), os.environ.get("MHC_COMPILE_DUMP")
+    with rolled_back_on_error(model), traced.facts_removed_after(model), torch.inference_mode(False):
+        for number, step in enumerate(passes_for(model), 1):
+            conversion = step(conversion)
+            if folder:
+                dump(conversion, Path(folder, f"{number:02}-{step.__name__}"))
+    return conversion
 
 
 def _check_convertible(model: nn.Module) -> None:
@@ -63,88 +77,75 @@ def _check_convertible(model: nn.Module) -> None:
         )
 
 
-def run_on_inputs(model: nn.Module, inputs: Inputs | None, run: Callable[[Inputs], Result]) -> Result:
-    """Runs on the given inputs, or on the first guess that the model accepts."""
-    failure = None
-    for attempt in guess_inputs(model) if inputs is None else [inputs]:
-        try:
-            return run(attempt)
-        except Exception as error:
-            failure = failure or error
-    frames = traceback.extract_tb(failure.__traceback__) if failure else []
-    theirs = [frame for frame in frames if frame.name == "forward" and "/torch/" not in frame.filename]
-    raise UnsupportedModel(
-        f"The model did not run on {'guessed' if inputs is None else 'the example'} inputs"
-        + (f" ({type(failure).__name__}: {failure})." if failure else "."),
-        "Pass example_inputs that its forward accepts, as a tuple or a dict.",
-        *((theirs[-1].filename, theirs[-1].lineno) if theirs else ()),
-    ) from failure
+def capture_run(c: Conversion) -> Conversion:
+    return replace(c, runs=[run_on_inputs(c.model, c.inputs, lambda attempt: capture(c.model, attempt))])
 
 
-def _record(plan: Plan, paths: dict[Site, str], options: Options) -> Record:
-    sites = []
-    for number, stack in enumerate(plan.stacks):
-        for before, site in zip([None, *stack], stack, strict=False):
-            follows = before is not None and all(
-                facts(n).idle
-                for n in (*before.trunk, *before.path[:-1])
-                if n in before.trunk or facts(n).name not in ADDS
-            )
-            file, line = facts(site.out).where or (None, None)
-            sites.append(
-                (facts(site.out).index, SiteRecord(paths[site], number, site.layer, site.block, file, line, follows))
-            )
-    return Record(options, [site for _, site in sorted(sites, key=lambda pair: pair[0])], plan.left_alone)
-
-
-def _convert_source(model: nn.Module, inputs: Inputs | None, options: Options) -> tuple[Record, SourcePlan]:
-    run: Capture = run_on_inputs(model, inputs, lambda attempt: capture(model, attempt))
-    plan = detect(run.graph, options.layers)
-    if mark_stashed_operands(plan):
-        plan = detect(run.graph, options.layers)
-    planner = SourcePlanner(model, options.spec())
-    source = planner.plan(run, plan)
-    if source.depends_on_training() and options.layers is None:
-        _add_training_paths(model, run.inputs, planner, source)
-    paths, streams = attach(model, plan, source, options)
-    record = _record(plan, paths, options)
-    if not any(parameter.is_meta for parameter in model.parameters()):
-        where = facts(plan.sites[0].out).where or ()
-        rewrite_graph(run.graph, plan.stacks, paths, streams, options.streams)
-        verify(model, run, where)
-    return record, source
-
-
-def _add_training_paths(model: nn.Module, inputs: Inputs, planner: SourcePlanner, source: SourcePlan) -> None:
-    """Also edits the paths that run only in training, as long as they go through the same sites."""
-    with suppress(Exception):  # many models need labels to train; a path that stays unseen is guarded at run time
-        run = capture(model, inputs, training=True)
-        both = planner.plan(run, detect(run.graph))
-        if list(both.slots.values()) == list(source.slots.values()):
-            source.edits = both.edits
-
-
-def _convert_graph(model: fx.GraphModule, inputs: Inputs | None, options: Options) -> Record:
+def annotate_graph(c: Conversion) -> Conversion:
+    model: Any = c.model
     if traced.has_values(model):
         traced.annotate(model, None)
     else:
-        run_on_inputs(model, inputs, lambda attempt: traced.annotate(model, attempt))
-    try:
-        plan = detect(model.graph, options.layers)
-        paths, streams, names = {}, [], dict[Any, str]()
-        for number, stack in enumerate(plan.stacks):
-            for index, site in enumerate(stack):
-                key = site.weight, module_of(site.out)
-                if key not in names:  # a layer that runs again shares its connection
-                    names[key] = f"mhc_sites.{len(names)}"
-                    model.add_submodule(names[key], build(Connection, site.x, options, model.training, index=index))
-                paths[site] = names[key]
-            streams.append(STREAMS + (f"_{number}" if number else ""))
-            build(Streams, stack[-1].end, options, model.training).add_to(model, streams[-1])
-        record = _record(plan, paths, options)
-        rewrite_graph(model.graph, plan.stacks, paths, streams, options.streams)
-    finally:
-        for node in model.graph.nodes:
-            node.meta.pop("mhc", None)
-    model.recompile()
-    return record
+        run_on_inputs(model, c.inputs, lambda attempt: traced.annotate(model, attempt))
+    return c
+
+
+def detect_sites(c: Conversion) -> Conversion:
+    return replace(c, plans=[detect(graph, c.options.layers) for graph in c.graphs])
+
+
+def separate_stashes(c: Conversion) -> Conversion:
+    """Takes what comes back out of a list off the trunk, which changes the plan."""
+    return detect_sites(c) if sum(map(mark_stashed_operands, c.plans)) else c
+
+
+def plan_edits(c: Conversion) -> Conversion:
+    return replace(c, source=SourcePlanner(c.model, c.options.spec()).plan(c.runs[0], c.plans[0]))
+
+
+def add_training_paths(c: Conversion) -> Conversion:
+    """Also edits the paths that run only in training, as long as they go through the same sites."""
+    assert c.source is not None
+    if c.source.depends_on_training() and c.options.layers is None:
+        with suppress(Exception):  # many models need labels to train; a path that stays unseen is guarded at run time
+            run, planner = capture(c.model, c.runs[0].inputs, training=True), SourcePlanner(c.model, c.options.spec())
+            planner.plan(c.runs[0], c.plans[0])
+            both = planner.plan(run, detect(run.graph))
+            if list(both.slots.values()) == list(c.source.slots.values()):
+                return replace(c, source=replace(c.source, edits=both.edits))
+    return c
+
+
+def attach_modules(c: Conversion) -> Conversion:
+    model: Any = c.model
+    plan = c.plans[0]
+    connections, streams = (
+        attach(model, plan, c.source, c.options) if c.source else attach_to_graph(model, plan, c.options)
+    )
+    return replace(c, connections=connections, streams=streams)
+
+
+def keep_record(c: Conversion) -> Conversion:
+    record = record_of(c.plans[0], c.connections, c.options)
+    set_groups(c.model, record)
+    keep(record, c.model)
+    return c
+
+
+def rewrite_graphs(c: Conversion) -> Conversion:
+    """For a traced model this is the result. Otherwise it is what the edits are checked against."""
+    spec = c.options.spec()
+    rewrite_graph(c.graphs[0], c.plans[0].stacks, c.connections, c.streams, spec.definition.trunk_streams(spec))
+    return c
+
+
+def recompile(c: Conversion) -> Conversion:
+    assert isinstance(c.model, fx.GraphModule)
+    c.model.recompile()
+    return c
+
+
+def check_against_graph(c: Conversion) -> Conversion:
+    if not any(parameter.is_meta for parameter in c.model.parameters()):
+        check.check_against_graph(c.model, c.runs[0], facts(c.plans[0].sites[0].out).where or ())
+    return c

@@ -8,8 +8,8 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from mhc_compile.passes.candidates import Site, Stack
-from mhc_compile.passes.facts import CASTS, DROPOUTS, facts
+from mhc_compile.passes.capture.facts import CASTS, DROPOUTS, facts
+from mhc_compile.passes.detect.candidates import Site, Stack
 
 
 class _StackRewriter:

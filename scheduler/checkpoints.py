@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from mhc_compile.errors import CheckpointMismatch
+from mhc_compile.runtime.errors import CheckpointMismatch
 
 _OPTIMIZER, _EXTRA = "optimizer/", "extra/"
 

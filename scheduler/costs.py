@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from mhc_compile.passes.facts import ADDS, ATTENTION, CASTS, CONVOLUTIONS, PERMUTES, RESHAPES, facts
+from mhc_compile.passes.capture.facts import ADDS, ATTENTION, CASTS, CONVOLUTIONS, PERMUTES, RESHAPES, facts
 from mhc_compile.scheduler.layers import Layer
 
 _VIEWS = RESHAPES | PERMUTES | {"getitem", "item_of", "expand", "split", "chunk", "unbind", "narrow", "detach", "after"}

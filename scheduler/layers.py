@@ -9,20 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
-from torch.utils._pytree import tree_flatten, tree_map_only
 
-from mhc_compile.connection import Connection
-from mhc_compile.passes.candidates import reach, sources
-from mhc_compile.passes.capture import Capture, Visit, capture
-from mhc_compile.passes.convert import run_on_inputs
-from mhc_compile.passes.facts import facts
-from mhc_compile.passes.probe import Inputs
-from mhc_compile.reporting import Site, report
+from mhc_compile.kernels.private_torch import own_buffers, own_parameters, tree_flatten, tree_map_only
+from mhc_compile.passes.capture.facts import facts
+from mhc_compile.passes.capture.probe import Inputs, run_on_inputs
+from mhc_compile.passes.capture.recorder import Capture, Visit, capture
+from mhc_compile.passes.detect.candidates import reach, sources
+from mhc_compile.runtime.connection import Connection
+from mhc_compile.runtime.sites import LiveSite, sites_of
 
 
 @dataclass
 class Layer:
-    sites: list[Site]
+    sites: list[LiveSite]
     entry: str
     """The path of the module whose call starts the layer: its block or, without one, its first connection."""
     trunk: Node
@@ -43,7 +42,7 @@ def weightless(model: nn.Module) -> nn.Module:
     """A copy on the meta device."""
     memo: dict[int, Any] = {}
     for module in model.modules():
-        for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
+        for value in (*own_parameters(module).values(), *own_buffers(module).values(), *vars(module).values()):
             if isinstance(value, Tensor) and id(value) not in memo:
                 empty = torch.empty_like(value, device="meta")
                 memo[id(value)] = nn.Parameter(empty, value.requires_grad) if isinstance(value, nn.Parameter) else empty
@@ -54,7 +53,7 @@ def on_meta(inputs: Inputs) -> Inputs:
     return tree_map_only(Tensor, lambda x: torch.empty_like(x, device="meta"), inputs)
 
 
-def _trunk_leaf(leaves: list[Any], site: Site) -> int | None:
+def _trunk_leaf(leaves: list[Any], site: LiveSite) -> int | None:
     widths = site.connection.width, site.connection.spec.row(site.connection.width)
     fitting = (
         i
@@ -64,7 +63,7 @@ def _trunk_leaf(leaves: list[Any], site: Site) -> int | None:
     return next(fitting, None)
 
 
-def _layer(sites: list[Site], block: Visit | None, first: Visit, paths: dict[nn.Module, str]) -> Layer:
+def _layer(sites: list[LiveSite], block: Visit | None, first: Visit, paths: dict[nn.Module, str]) -> Layer:
     argument = _trunk_leaf(block.arguments, sites[0]) if block else None
     if block is None or argument is None:
         return Layer(sites, sites[0].name, first.arguments[0], 0, None, first.time)
@@ -76,9 +75,9 @@ def _layer(sites: list[Site], block: Visit | None, first: Visit, paths: dict[nn.
     )
 
 
-def _split(model: nn.Module, run: Capture, sites: list[Site]) -> list[Layer]:
+def _split(model: nn.Module, run: Capture, sites: list[LiveSite]) -> list[Layer]:
     paths = {module: path for path, module in model.named_modules()}
-    calls: list[tuple[Site, Visit | None, Visit]] = []
+    calls: list[tuple[LiveSite, Visit | None, Visit]] = []
     block, waiting = None, iter(sites)
     for visit in run.visits:
         if isinstance(visit.module, Connection):
@@ -97,7 +96,7 @@ def _split(model: nn.Module, run: Capture, sites: list[Site]) -> list[Layer]:
 
 def find_layers(model: nn.Module, inputs: Inputs) -> list[Layer]:
     """`model` and `inputs` are on the meta device."""
-    sites = report(model).sites
+    sites = sites_of(model)
     modules = dict(model.named_modules())
     watched = {site.connection for site in sites} | {modules[site.block] for site in sites if site.block in modules}
     run = run_on_inputs(model, inputs, lambda attempt: capture(model, attempt, watch=watched))

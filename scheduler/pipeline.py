@@ -9,18 +9,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from mhc_compile.api import transform
-from mhc_compile.options import check_count
-from mhc_compile.passes.facts import facts
-from mhc_compile.passes.probe import Inputs, without_cache
-from mhc_compile.record import records
+from mhc_compile.kernels.private_torch import tree_map_only
+from mhc_compile.passes.capture.facts import facts
+from mhc_compile.passes.capture.probe import Inputs, without_cache
+from mhc_compile.passes.convert import convert
+from mhc_compile.runtime.options import Options, check_count
+from mhc_compile.runtime.record import records
+from mhc_compile.runtime.training import routing_parameters
 from mhc_compile.scheduler import batches, placement
 from mhc_compile.scheduler.layers import Layer, find_layers, on_meta
 from mhc_compile.scheduler.planning import MAX_COUNT, PipelinePlan, Planner
 from mhc_compile.scheduler.stage import Stage
-from mhc_compile.training import routing_parameters
 
 
 class Pipeline:
@@ -101,7 +101,7 @@ class Pipeline:
 
     def _engine(self, microbatch: Inputs, backward: bool) -> Any:
         """The engine's buffers have fixed sizes, so a new shape of microbatch gets a new engine."""
-        from mhc_compile.scheduler.engine import Engine
+        from mhc_compile.scheduler.private_pipelining import RankSchedule
 
         key = repr(tree_map_only(Tensor, lambda x: (x.shape, x.dtype), microbatch))
         if key not in self._payloads:
@@ -115,7 +115,7 @@ class Pipeline:
             stage.send_dtype = self._payloads[key][index + 1].dtype
         if self._engines.get(backward, ("",))[0] != key:
             self._engines.pop(backward, None)
-            engine = Engine(
+            engine = RankSchedule(
                 self.plan.schedule,
                 self.stages,
                 self._payloads[key],
@@ -271,7 +271,7 @@ def pipeline(
     if not records(model):
         place = next(model.parameters()).device
         example, _ = batches.split(without_cache(model, Inputs.of(example_inputs)), None, microbatches)[0]
-        transform(model, tree_map_only(Tensor, lambda x: x.to(place), example))
+        convert(model, tree_map_only(Tensor, lambda x: x.to(place), example), Options())
 
     device = _default_device() if device is None else torch.device(device)
     if device.type == "cuda":

@@ -8,22 +8,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mhc_compile.routing import Routing
+from mhc_compile.kernels.private_torch import own_buffers, own_parameters, resetter
+from mhc_compile.runtime import private_transformers
+from mhc_compile.runtime.routing import Routing
 
 Initialiser = Callable[[Any], Any]
 
 
 def default_initialiser(model: Any) -> Initialiser:
     """How to give values to a module that was built on the meta device. Raises if some module has no way."""
-    if hasattr(model, "_init_weights"):
-        return model._init_weights
+    if own := private_transformers.initialiser(model):
+        return own
     for path, module in model.named_modules():
         tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        if any(t.is_meta for t in tensors) and not (
-            hasattr(module, "reset_parameters") or hasattr(module, "_reset_parameters")
-        ):
+        if any(t.is_meta for t in tensors) and not resetter(module):
             raise ValueError(f"{path or 'The model'} is on the meta device and has no reset_parameters. Pass init=.")
-    return lambda module: (getattr(module, "reset_parameters", None) or module._reset_parameters)()
+    return lambda module: resetter(module)()
 
 
 def keep_only(
@@ -39,7 +39,7 @@ def keep_only(
         moved[buffer] = torch.empty_like(buffer, device=device) if buffer.is_meta else buffer.to(device)
     fresh: list[tuple[str, Any]] = []
     for path, module in model.named_modules():
-        for table in module._parameters, module._buffers:
+        for table in own_parameters(module), own_buffers(module):
             for key, old in list(table.items()):
                 if old is not None:
                     table[key] = moved[old]

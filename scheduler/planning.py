@@ -10,15 +10,14 @@ from typing import Any
 
 from torch import nn
 
-from mhc_compile import plots
-from mhc_compile.options import Options, check_count
-from mhc_compile.passes import recompute
+from mhc_compile.passes.capture.facts import facts
+from mhc_compile.passes.capture.probe import Inputs, without_cache
 from mhc_compile.passes.convert import convert
-from mhc_compile.passes.facts import facts
-from mhc_compile.passes.probe import Inputs, without_cache
-from mhc_compile.record import records
-from mhc_compile.reporting import format_bytes, format_table
-from mhc_compile.scheduler import batches
+from mhc_compile.runtime.display import format_bytes, format_table
+from mhc_compile.runtime.groups import group_size, groups, kept_bytes
+from mhc_compile.runtime.options import Options, check_count
+from mhc_compile.runtime.record import records
+from mhc_compile.scheduler import batches, timeline
 from mhc_compile.scheduler.costs import Cost, Hardware, branch_bytes, layer_cost, nbytes
 from mhc_compile.scheduler.layers import Layer, find_layers, on_meta, weightless
 from mhc_compile.scheduler.partition import partition
@@ -80,7 +79,7 @@ class PipelinePlan:
         }
 
     def plot(self, path: str | Path) -> None:
-        plots.timeline(self.timeline, f"{self.schedule}, predicted: {self.bubble:.0%} bubble", Path(path))
+        timeline.draw(self.timeline, f"{self.schedule}, predicted: {self.bubble:.0%} bubble", Path(path))
 
     def __repr__(self) -> str:
         headings = [
@@ -131,14 +130,14 @@ class Planner:
     def memory(self, span: range, microbatches: int) -> tuple[int, int]:
         """The peak bytes of a stage that holds this many microbatches, and its group size."""
         sites = [(site, self.layers[i]) for i in span for site in self.layers[i].sites]
-        size = recompute.group_size(sites[0][0].connection.options, len(sites), microbatches)
-        groups = recompute.groups([site.follows_write for site, _ in sites], [size] * len(sites))
-        starts, kept = {group.start for group in groups}, sum(self.branch_bytes[i] for i in span)
+        size = group_size(sites[0][0].connection.options, len(sites), microbatches)
+        spans = groups([site.follows_write for site, _ in sites], [size] * len(sites))
+        starts, kept = {group.start for group in spans}, sum(self.branch_bytes[i] for i in span)
         for i, (site, layer) in enumerate(sites):
             trunk = facts(layer.trunk)
             assert trunk.shape and trunk.dtype
-            kept += prod(trunk.shape[:-1]) * recompute.kept_bytes(site.connection, i in starts, trunk.dtype.itemsize)
-        replayed = (max(map(len, groups)) + 1) * nbytes(self.layers[span[-1]].trunk)  # and two gradients
+            kept += prod(trunk.shape[:-1]) * kept_bytes(site.connection, i in starts, trunk.dtype.itemsize)
+        replayed = (max(map(len, spans)) + 1) * nbytes(self.layers[span[-1]].trunk)  # and two gradients
         weights = [self.parameters[name] for name in self.names(span)]
         fixed = sum(p.nbytes + p.requires_grad * (p.nbytes + OPTIMIZER_BYTES * p.numel()) for p in weights)
         return fixed + microbatches * kept + replayed, size
@@ -153,7 +152,7 @@ class Planner:
         cuts: Sequence[int] | None = None,
         hardware: Hardware = Hardware(),
     ) -> PipelinePlan:
-        from mhc_compile.scheduler.engine import action_order  # importing the engine takes a second
+        from mhc_compile.scheduler.private_pipelining import action_order  # importing the engine takes a second
 
         order = action_order(schedule, ranks, microbatches)
         owners, held, count = stage_ranks(order), in_flight(order), len(self.layers)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from mhc_compile.scheduler.costs import Cost
 
 if TYPE_CHECKING:
-    from mhc_compile.scheduler.engine import Action
+    from mhc_compile.scheduler.private_pipelining import Action
 
 
 class Event(NamedTuple):

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from mhc_compile.connection import Connection
 from mhc_compile.kernels import replay, site
-from mhc_compile.passes.capture import main_output
-from mhc_compile.passes.probe import Inputs
+from mhc_compile.kernels.private_torch import own_children, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from mhc_compile.passes.capture.probe import Inputs
+from mhc_compile.passes.capture.recorder import main_output
+from mhc_compile.runtime.connection import Connection
+from mhc_compile.runtime.skip import Skip
 from mhc_compile.scheduler.layers import Layer
-from mhc_compile.skip import Skip
 
 
 class _Done(BaseException):
@@ -145,9 +145,9 @@ class Stage(nn.Module):
                 if any(handler is not _run for handler in calls):
                     inner = model.get_submodule(path)
                     gate, parent = _Gate(inner, calls), model.get_submodule(path.rpartition(".")[0])
-                    for name in [name for name, child in parent._modules.items() if child is inner]:
-                        restore.callback(parent._modules.__setitem__, name, inner)
-                        parent._modules[name] = gate
+                    for name in [name for name, child in own_children(parent).items() if child is inner]:
+                        restore.callback(own_children(parent).__setitem__, name, inner)
+                        own_children(parent)[name] = gate
             yield
 
     def forward(self, received: Tensor, number: Tensor) -> Tensor:

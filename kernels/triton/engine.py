@@ -33,7 +33,7 @@ def read_forward(settings: Settings, inputs: Read[Tensor]) -> Opened[Tensor]:
     spec = decode(settings.text)
     if spec.tail and inputs.h_before is None:
         inputs = inputs._replace(h_before=pending.unpack(inputs.x, spec.streams))
-    opened = Opened._make(run(steps.read_forward, settings, inputs))
+    opened: Opened[Tensor] = Opened._make(run(steps.read_forward, settings, inputs))
     if spec.tail and opened.x is not None and inputs.h_before is not None:
         _leave_reads(spec, opened.x, inputs.h_before)
     return opened
@@ -55,7 +55,7 @@ def read_backward(settings: Settings, saved: Backward[Tensor]) -> Read[Tensor]:
     if settings.single_pass and saved.y is not None:
         dh[n:] += _write_products(settings, g, saved.x, saved.y)
     h_before = pending.unpack(saved.x, n) if saved.h_before is None else saved.h_before
-    grads = Read._make(run(steps.read_backward, settings, saved._replace(h_before=h_before, dh=dh, g=g)))
+    grads: Read[Tensor] = Read._make(run(steps.read_backward, settings, saved._replace(h_before=h_before, dh=dh, g=g)))
     _tail(spec, grads.x).zero_()
     if settings.single_pass:
         return grads

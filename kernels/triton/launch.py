@@ -13,7 +13,7 @@ from torch import Tensor
 from mhc_compile.kernels.spec import Spec, decode
 from mhc_compile.kernels.steps import DoesNotFit, Settings
 from mhc_compile.kernels.triton import generate, targets, tuned
-from mhc_compile.kernels.triton.plan import Buffer, Chooser, Launch, Plan, Tiled
+from mhc_compile.kernels.triton.plan import Buffer, Chooser, Launch, LaunchPlan, Tiled
 from mhc_compile.kernels.triton.races import racing_rings
 from mhc_compile.kernels.triton.tiles import Tile
 
@@ -22,7 +22,7 @@ Signature = tuple[tuple[torch.Size, torch.dtype, torch.device] | None, ...]
 _SCRATCH_ALIGNMENT = 256
 
 
-class Step(NamedTuple):
+class StepCall(NamedTuple):
     """One call of a step, without its data."""
 
     lay_out: Callable[..., Results]
@@ -30,11 +30,11 @@ class Step(NamedTuple):
     settings: Settings
     signature: Signature
 
-    def plan(self, target: targets.Target, chooser: Chooser) -> tuple[Plan, Results, Results]:
+    def plan(self, target: targets.Target, chooser: Chooser) -> tuple[LaunchPlan, Results, Results]:
         """The plan, its inputs and its results."""
         inputs = [entry and Buffer(tuple(entry[0]), entry[1]) for entry in self.signature]
         assert inputs[0] is not None
-        plan = Plan(_maths_only(self.settings.text), inputs[0], target, chooser)
+        plan = LaunchPlan(_maths_only(self.settings.text), inputs[0], target, chooser)
         return plan, inputs, self.lay_out(plan, self.settings, *inputs)
 
     def case(self, target: targets.Target) -> str:
@@ -97,7 +97,7 @@ def compiled_for(launch: Launch) -> Any:
 class _Program:
     """A plan, bound to compiled kernels. Operands are passed as addresses, and the scratch shares one allocation."""
 
-    def __init__(self, device: torch.device, plan: Plan, inputs: Results, results: Results) -> None:
+    def __init__(self, device: torch.device, plan: LaunchPlan, inputs: Results, results: Results) -> None:
         from triton.runtime import driver
 
         operands = [operand for launch in plan.launches for operand in launch.operands.values()]
@@ -148,7 +148,9 @@ class _Program:
         return [tensors[i] for i in self.results]
 
 
-def _interpret(device: torch.device, plan: Plan, inputs: Results, results: Results, given: Sequence[Any]) -> list[Any]:
+def _interpret(
+    device: torch.device, plan: LaunchPlan, inputs: Results, results: Results, given: Sequence[Any]
+) -> list[Any]:
     """New memory is filled with NaN, so that an element that no kernel writes cannot pass for a result."""
     tensors = {
         x: t.detach().clone(memory_format=torch.contiguous_format) for x, t in zip(inputs, given, strict=True) if x
@@ -164,7 +166,7 @@ def _interpret(device: torch.device, plan: Plan, inputs: Results, results: Resul
     return [buffer and tensor_for(buffer) for buffer in results]
 
 
-def program_for(step: Step, choosers: Sequence[Chooser] | None = None) -> Callable[[Sequence[Any]], list[Any]]:
+def program_for(step: StepCall, choosers: Sequence[Chooser] | None = None) -> Callable[[Sequence[Any]], list[Any]]:
     """Tries tiles until the kernels fit: by default the tuned ones, the forms' own, then those without pipelining."""
     devices = list(dict.fromkeys(entry[2] for entry in step.signature if entry))
     if len(devices) > 1:
@@ -183,28 +185,25 @@ def program_for(step: Step, choosers: Sequence[Chooser] | None = None) -> Callab
         return _Program(device, *step.plan(target, last))
 
 
-_trials: list[tuple[Chooser, list[Step]]] = []
-
-
 @lru_cache(maxsize=4096)
 def _cached_program(lay_out: Callable[..., Results], settings: Settings, signature: Signature) -> Any:
-    step = Step(lay_out, settings, signature)
-    if not _trials:
+    step = StepCall(lay_out, settings, signature)
+    if not targets.trials:
         return program_for(step)
-    chooser, steps = _trials[-1]
+    chooser, steps = targets.trials[-1]
     steps.append(step)
     return program_for(step, [chooser])
 
 
 @contextmanager
-def trying(tiles: dict[str, Tile]) -> Iterator[list[Step]]:
+def trying(tiles: dict[str, Tile]) -> Iterator[list[StepCall]]:
     """Runs with these tiles and otherwise the forms' own, whether they fit or not. Collects the steps that it plans."""
-    _trials.append((tuned.chooser_of(tiles), []))
+    targets.trials.append((tuned.chooser_of(tiles), []))
     _cached_program.cache_clear()
     try:
-        yield _trials[-1][1]
+        yield targets.trials[-1][1]
     finally:
-        _trials.pop()
+        targets.trials.pop()
         _cached_program.cache_clear()
 
 
@@ -221,6 +220,6 @@ def run(lay_out: Callable[..., Results], settings: Settings, inputs: Sequence[An
     if not inputs[0].is_meta:
         return _cached_program(lay_out, settings, signature_of(inputs))(inputs)
     target: Any = targets.target_for(inputs[0].device)
-    plan, _, results = Step(lay_out, settings, signature_of(inputs)).plan(target, own_tile)
+    plan, _, results = StepCall(lay_out, settings, signature_of(inputs)).plan(target, own_tile)
     targets.dry_launches().extend(plan.launches)
     return [buffer and torch.empty(buffer.shape, dtype=buffer.dtype, device="meta") for buffer in results]

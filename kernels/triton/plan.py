@@ -60,7 +60,7 @@ Chooser = Callable[[str, Tile, str], Tile]
 """Takes a form's name, its own tile and the fields that may vary. Gives the tile to use."""
 
 
-class Plan:
+class LaunchPlan:
     def __init__(self, spec: Spec, x: Buffer, target: Target, chooser: Chooser) -> None:
         """`x` is the streams, or anything else with their dtype and one last dimension for each token."""
         self.spec, self.lead, self.tokens = spec, x.shape[:-1], prod(x.shape[:-1])

@@ -59,6 +59,9 @@ INTERPRETER = Target("cuda", 90, 2, interpreted=True, coarse=True)
 on_change: list[Callable[[], None]] = []
 """Each forgets what it worked out for the present GPUs."""
 
+trials: list[tuple[Any, list[Any]]] = []
+"""While tiles are being tried: what chooses them, and the steps planned so far."""
+
 _assumed: list[Target] = []
 _dry_runs: list[tuple[Target, list[Any]]] = []
 

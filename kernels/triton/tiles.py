@@ -5,7 +5,7 @@ in a fixed-size prototype; the others are chosen to compile without spills. `mhc
 """
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mhc_compile.kernels.spec import Spec
 from mhc_compile.kernels.triton.targets import Target
@@ -102,5 +102,7 @@ def neighbours(tile: Tile, free: str) -> list[Tile]:
 def coarsened(tile: Tile, free: str) -> Tile:
     if tile.blocks:
         return tile
-    least = {name: max(getattr(tile, name), size) for name, size in [("tokens", 64), ("columns", 256)] if name in free}
+    least: dict[str, Any] = {
+        name: max(getattr(tile, name), size) for name, size in [("tokens", 64), ("columns", 256)] if name in free
+    }
     return tile._replace(**least)

@@ -34,7 +34,7 @@ class Workload(NamedTuple):
     branch_dtype: torch.dtype
 
 
-class Call(NamedTuple):
+class OpCall(NamedTuple):
     """One call of a step's op."""
 
     op: Any
@@ -66,16 +66,16 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: dict[str, Call] = {}
+        self.calls: dict[str, OpCall] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "mhc":
             kind = [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in tree_leaves(args)]
-            self.calls.setdefault(repr([func, kind]), Call(func, tree_map_only(Tensor, Tensor.detach, args)))
+            self.calls.setdefault(repr([func, kind]), OpCall(func, tree_map_only(Tensor, Tensor.detach, args)))
         return func(*args, **kwargs or {})
 
 
-def calls_of(workload: Workload, device: torch.device, tokens: int) -> list[Call]:
+def calls_of(workload: Workload, device: torch.device, tokens: int) -> list[OpCall]:
     """The steps that such sites take in training and in decoding, through the backend and eagerly, on random values."""
     spec, width, norm, dtype, trunk_dtype, branch_dtype = workload
     settings: dict[str, Any] = dict(device=device, norm=norm, trunk_dtype=trunk_dtype, branch_dtype=branch_dtype)
@@ -97,7 +97,7 @@ def calls_of(workload: Workload, device: torch.device, tokens: int) -> list[Call
     return list(recorder.calls.values())
 
 
-def fault_of(call: Call, want: list[Tensor]) -> str:
+def fault_of(call: OpCall, want: list[Tensor]) -> str:
     """Why the kernels' results cannot be trusted, if they cannot."""
     got = call()
     tolerance = max(TOLERANCE[x.dtype] for x in (*tree_leaves(call.arguments), *got) if isinstance(x, Tensor))
@@ -110,7 +110,7 @@ def fault_of(call: Call, want: list[Tensor]) -> str:
     return ""
 
 
-def seconds_of(call: Call, device: torch.device) -> float:
+def seconds_of(call: OpCall, device: torch.device) -> float:
     """On a GPU, in a CUDA graph, which leaves the host out."""
     if targets.is_gpu(device):
         from triton.testing import do_bench_cudagraph
@@ -122,7 +122,7 @@ def seconds_of(call: Call, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def _candidates(step: launch.Step, target: targets.Target) -> list[tuple[str, Tile]]:
+def _candidates(step: launch.StepCall, target: targets.Target) -> list[tuple[str, Tile]]:
     """The likeliest tile of each form comes first."""
     ranked: dict[tuple[str, Tile], int] = {}
 
@@ -134,7 +134,9 @@ def _candidates(step: launch.Step, target: targets.Target) -> list[tuple[str, Ti
     return sorted(ranked, key=ranked.__getitem__)
 
 
-def _built(step: launch.Step, device: torch.device, candidates: list[tuple[str, Tile]], deadline: float) -> list[Any]:
+def _built(
+    step: launch.StepCall, device: torch.device, candidates: list[tuple[str, Tile]], deadline: float
+) -> list[Any]:
     """Compiles the candidates side by side. Returns those that were done by the deadline."""
     target: Any = targets.target_for(device)
 
@@ -150,7 +152,7 @@ def _built(step: launch.Step, device: torch.device, candidates: list[tuple[str, 
     return [candidate for candidate, job in zip(candidates, jobs, strict=True) if not job.cancelled()]
 
 
-def tune(call: Call, device: torch.device, deadline: float) -> Finding:
+def tune(call: OpCall, device: torch.device, deadline: float) -> Finding:
     """Checks the forms' own tiles. Until the deadline, takes each neighbour that is faster and passes too."""
     target: Any = targets.target_for(device)
     want = call("torch")

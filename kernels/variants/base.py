@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from mhc_compile.kernels import autocast
+
 if TYPE_CHECKING:
     from mhc_compile.kernels.spec import Spec
 
@@ -70,7 +72,7 @@ class Variant(ABC):
 
     def expand(self, spec: "Spec", x: Tensor) -> Tensor:
         """The trunk at the start of a stack."""
-        return torch.cat([x] * spec.streams, -1)
+        return autocast.concat([x] * spec.streams)
 
     def trunk_streams(self, spec: "Spec") -> int:
         """An op on the trunk applies to each of the first so many streams. The rest of the row passes by."""
@@ -93,7 +95,7 @@ class Variant(ABC):
         streams, logits = streams.to(bias.dtype), bias
         if phi is not None:
             normed = torch.nn.functional.rms_norm(streams.flatten(-2), phi.shape[1:], eps=NORM_EPS)
-            with torch.autocast("cpu" if streams.is_meta else streams.device.type, enabled=False):
+            with autocast.off_for(streams):
                 logits = alpha * (normed @ phi.T) + bias  # type: ignore[operator]
         return ((logits.sigmoid() + spec.eps).unsqueeze(-1) * streams).sum(-2)
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from mhc_compile.kernels import pending
+from mhc_compile.kernels import autocast, pending
 from mhc_compile.kernels.variants.mhc import MHC
 
 if TYPE_CHECKING:
@@ -22,4 +22,4 @@ class SinglePass(MHC):
     def expand(self, spec: "Spec", x: Tensor) -> Tensor:
         """The first site reads stream 0."""
         first = pending.pack(torch.eye(spec.streams, device=x.device)[0], x.dtype)
-        return torch.cat([*[x] * spec.streams, first.expand(*x.shape[:-1], -1)], -1)
+        return autocast.concat([*[x] * spec.streams, first.expand(*x.shape[:-1], -1)])

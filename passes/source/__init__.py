@@ -1,1 +1,1 @@
-"""The source rewrite: `syntax` finds the code, `sites` and `trunk` choose edits, `install` makes them run."""
+"""The source rewrite: `syntax` finds the code, `sites` and `trunk` choose edits, `attach` puts them in the model."""

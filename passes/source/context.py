@@ -11,10 +11,10 @@ from typing import NamedTuple
 from torch import nn
 from torch.fx import Node
 
-from mhc_compile.errors import UnsupportedModel
-from mhc_compile.passes.frames import Call, Step
-from mhc_compile.passes.source.install import defining_class
-from mhc_compile.passes.source.syntax import Edit, File, load_file
+from mhc_compile.passes.capture.frames import Call, Step
+from mhc_compile.passes.source.syntax import Edit, File, Span, load_file
+from mhc_compile.runtime.classes import defining_class
+from mhc_compile.runtime.errors import UnsupportedModel
 
 TRACE_IT = "Trace the model with torch.export or torch.fx.symbolic_trace, and transform the result."
 
@@ -31,6 +31,12 @@ class Method(NamedTuple):
     @property
     def self_name(self) -> str:
         return self.code.co_varnames[0]
+
+    @property
+    def span(self) -> Span:
+        """Its whole lines, without the decorators."""
+        end = self.file.span(self.tree)[1]
+        return self.file.line_starts[self.tree.lineno - 1], max(end, self.file.data.find(b"\n", end))
 
 
 @dataclass

@@ -4,10 +4,10 @@ import ast
 
 from torch.fx import Node
 
-from mhc_compile.passes.facts import NORMS, POINTWISE, RANDOM, REDUCTIONS, RESHAPES, facts
-from mhc_compile.passes.frames import Step
+from mhc_compile.passes.capture.facts import NORMS, POINTWISE, RANDOM, REDUCTIONS, RESHAPES, facts
+from mhc_compile.passes.capture.frames import Step
 from mhc_compile.passes.source.context import Context, Method, refusal
-from mhc_compile.passes.source.syntax import SYMBOLS, Edit, File, Span
+from mhc_compile.passes.source.syntax import SYMBOLS, Edit, File, Order, Span
 
 
 def _shortcut(ops: list[Node], wide: set[Node]) -> str | None:
@@ -58,7 +58,7 @@ def edit(
             return _in_place(file, statement, holders[0], streams)
         case ast.Call(func=function, args=[argument], keywords=[]) if holders == [argument]:
             parts = (f"{streams}.each(", file.span(function), ", ", file.span(argument), f"{option})")
-            return Edit(file.span(top), parts, rank=1)
+            return Edit(file.span(top), parts, Order.EACH_STREAM)
     # Operands that do not come from the trunk are computed once, outside the lambda.
     computed = [node for node in ast.walk(top) if isinstance(node, ast.Call) or (node in inner and inner[node].made)]
     fixed = [node for node in computed if not any(file.contains(node, holder) for holder in holders)]
@@ -88,7 +88,7 @@ def _as_lambda(
         pieces += [", ", node.id if isinstance(node, ast.Name) else file.span(node)]
     for i, node in enumerate(fixed):
         pieces += [", " if i else ", shared=[", file.span(node), "]" if node is fixed[-1] else ""]
-    return Edit(file.span(top), (*pieces, f"{option})"), rank=1)
+    return Edit(file.span(top), (*pieces, f"{option})"), Order.EACH_STREAM)
 
 
 def _in_place(file: File, statement: ast.stmt, holder: ast.AST, streams: str) -> Edit:
@@ -98,4 +98,4 @@ def _in_place(file: File, statement: ast.stmt, holder: ast.AST, streams: str) ->
     indent = file.indent(statement) or ""
     deeper = indent + ("\t" if "\t" in indent else "    ")
     loop = f"for stream in {streams}.split({file.text(holder)}):\n{deeper}{body}"
-    return Edit(file.span(statement), (loop,), rank=1)
+    return Edit(file.span(statement), (loop,), Order.EACH_STREAM)

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import nn
 
-from mhc_compile.errors import UnsupportedModel
-from mhc_compile.options import Options
-from mhc_compile.passes.candidates import Site, in_order, reach
-from mhc_compile.passes.facts import PERMUTES, facts, readers
-from mhc_compile.passes.source.install import own_class
+from mhc_compile.passes.capture.facts import PERMUTES, facts, readers
+from mhc_compile.passes.detect.candidates import Site, in_order, reach
 from mhc_compile.passes.source.rewrite import SourcePlan
-from mhc_compile.passes.source.syntax import Edit, File, names
-from mhc_compile.record import STREAMS
+from mhc_compile.passes.source.syntax import Edit, File, Order, names
+from mhc_compile.runtime.classes import own_class
+from mhc_compile.runtime.errors import UnsupportedModel
+from mhc_compile.runtime.options import Options
+from mhc_compile.runtime.record import STREAMS
 
 
 class NotInThisFile(Exception):
@@ -144,7 +144,9 @@ class Emitter:
 
         later = next(filter(comes_later, imports), None)
         place = (
-            self.file.insert_before(later, statement) if later else self.file.insert_after(imports[-1], statement, 1)
+            self.file.insert_before(later, statement)
+            if later
+            else self.file.insert_after(imports[-1], statement, Order.IMPORT)
         )
         after = self.file.insert_after(imports[-1], "\n" + settings)
         return [

@@ -3,21 +3,22 @@
 import ast
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from mhc_compile.kernels.spec import Spec
-from mhc_compile.passes.candidates import Site
-from mhc_compile.passes.capture import Capture
-from mhc_compile.passes.detect import Plan
+from mhc_compile.passes.capture.recorder import Capture
+from mhc_compile.passes.detect.candidates import Site
+from mhc_compile.passes.detect.plan import Plan
 from mhc_compile.passes.source import sites
 from mhc_compile.passes.source.context import Context, Method, refusal
-from mhc_compile.passes.source.install import Rewrite
 from mhc_compile.passes.source.sites import Placement
 from mhc_compile.passes.source.syntax import Edit
 from mhc_compile.passes.source.trunk import TrunkEditor
-from mhc_compile.record import STREAMS
+from mhc_compile.runtime.classes import Rewrite
+from mhc_compile.runtime.record import STREAMS
 
 
 class Slot(NamedTuple):
@@ -46,15 +47,15 @@ class SourcePlan:
     """One for each stack of the plan. Stacks that run the same blocks share one."""
     placements: dict[Site, Placement]
 
+    def texts(self) -> dict[Method, str]:
+        """Each method with its edits. Modules with the same edits share the work."""
+        render = cache(lambda file, span, edits: file.render(span, edits))
+        return {method: render(method.file, method.span, frozenset(edits)) for method, edits in self.edits.items()}
+
     def rewrites(self) -> dict[nn.Module, tuple[Rewrite, ...]]:
-        found, texts = defaultdict(list), dict[Any, str]()
-        for method, edits in self.edits.items():
-            key = method.code, frozenset(edits)
-            if key not in texts:
-                start, (_, end) = method.file.line_starts[method.tree.lineno - 1], method.file.span(method.tree)
-                line_end = method.file.data.find(b"\n", end)
-                texts[key] = method.file.render((start, max(end, line_end)), edits)
-            found[method.module].append(Rewrite(method.owner, method.code.co_name, texts[key]))
+        found = defaultdict(list)
+        for method, text in self.texts().items():
+            found[method.module].append(Rewrite(method.owner, method.code.co_name, text))
         return {module: tuple(sorted(rewrites, key=lambda r: r.name)) for module, rewrites in found.items()}
 
     def depends_on_training(self) -> bool:

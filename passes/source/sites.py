@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from mhc_compile.passes.candidates import Site
-from mhc_compile.passes.capture import step_of
-from mhc_compile.passes.facts import facts
-from mhc_compile.passes.frames import Call, Step
+from mhc_compile.passes.capture.facts import facts
+from mhc_compile.passes.capture.frames import Call, Step
+from mhc_compile.passes.capture.recorder import step_of
+from mhc_compile.passes.detect.candidates import Site
 from mhc_compile.passes.source.context import Context, Method, common_call, refusal, step_in
-from mhc_compile.passes.source.syntax import SYMBOLS, Edit, names
+from mhc_compile.passes.source.syntax import SYMBOLS, Edit, Order, names
 
 
 @dataclass
@@ -173,7 +173,7 @@ def edit(context: Context, placement: Placement, connection: str) -> None:
     if own_name in aliases and not outlives:  # the model has a name for its skip already
         skip = own_name or skip
     elif own_name:
-        context.add(method, file.insert_before(closing[-1], f"{own_name} = {skip}", rank=-2))
+        context.add(method, file.insert_before(closing[-1], f"{own_name} = {skip}", Order.SKIP_NAME))
     context.add(method, *_close(context, placement, operand, own_name or skip))
     placement.skip_name = skip
 
@@ -193,7 +193,7 @@ def edit(context: Context, placement: Placement, connection: str) -> None:
     for alias in aliases:
         if alias != skip and any(alias in names(item) for item in window):
             placement.rebound.append(alias)
-            context.add(method, file.insert_before(statement, f"{alias} = {primary}", rank=-1))
+            context.add(method, file.insert_before(statement, f"{alias} = {primary}", Order.ALIAS))
     if closer and conditional:
         context.add(method, file.insert_after(closer, f"{skip}.check_written()"))
 

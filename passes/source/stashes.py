@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from mhc_compile.passes.capture import step_of
-from mhc_compile.passes.detect import Plan
-from mhc_compile.passes.facts import facts
+from mhc_compile.passes.capture.facts import facts
+from mhc_compile.passes.capture.recorder import step_of
+from mhc_compile.passes.detect.plan import Plan
 from mhc_compile.passes.source.context import Context
 
 

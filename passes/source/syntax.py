@@ -4,12 +4,13 @@ import ast
 import linecache
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from enum import IntEnum
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from types import CodeType
 from typing import Any, NamedTuple
 
-from mhc_compile.errors import UnsupportedModel
+from mhc_compile.runtime.errors import UnsupportedModel
 
 Span = tuple[int, int]
 """Offsets into a file's UTF-8 bytes."""
@@ -17,13 +18,33 @@ Span = tuple[int, int]
 SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 
 
+class Order(IntEnum):
+    """Among edits of one span, a later member goes first, or outside."""
+
+    SKIP_NAME = 0
+    ALIAS = 1
+    COLLAPSE_AFTER = 2
+    SITE = 3
+    EACH_STREAM = 4
+    SIDE_CONSUMER = 5
+    END_OF_STACK = 6
+    IMPORT = 7
+
+
 class Edit(NamedTuple):
     """Replaces a span by text and by other spans, which bring their own edits along."""
 
     span: Span
     parts: tuple[str | Span, ...]
-    rank: float = 0
-    """Among edits of one span, a higher rank goes first, or outside."""
+    order: Order = Order.SITE
+    precedence: int = 0
+    """Among edits of one order, a higher one goes first, or outside."""
+    depth: int = 0
+    """The indent of a new line. After a statement that ends several blocks, the deepest block's line goes first."""
+
+    def sort_key(self) -> tuple[Any, ...]:
+        start, end = self.span
+        return start, start != end, -end, -self.depth, -self.order, -self.precedence, repr(self.parts)
 
 
 class File:
@@ -86,26 +107,26 @@ class File:
         before = self.data[self.line_starts[statement.lineno - 1] : start].decode()
         return None if before.strip() else before
 
-    def insert_before(self, statement: ast.stmt, code: str, rank: float = 0) -> Edit:
+    def insert_before(self, statement: ast.stmt, code: str, order: Order = Order.SITE, precedence: int = 0) -> Edit:
         indent, (start, _) = self.indent(statement), self.span(statement)
-        return Edit((start, start), (code + ("; " if indent is None else "\n" + indent),), rank)
+        return Edit((start, start), (code + ("; " if indent is None else "\n" + indent),), order, precedence)
 
-    def insert_after(self, statement: ast.stmt, code: str, rank: float = 0) -> Edit:
+    def insert_after(self, statement: ast.stmt, code: str, order: Order = Order.SITE, precedence: int = 0) -> Edit:
         indent, (_, end) = self.indent(statement), self.span(statement)
         line_end = self.line_starts[statement.end_lineno or 0]
         rest = self.data[end:line_end].rstrip(b"\n")
         if indent is None or rest.lstrip().startswith(b";"):
-            return Edit((end, end), ("; " + code,), rank)
-        return Edit((end + len(rest),) * 2, ("\n" + indent + code,), rank + len(indent))
+            return Edit((end, end), ("; " + code,), order, precedence)
+        return Edit((end + len(rest),) * 2, ("\n" + indent + code,), order, precedence, len(indent))
 
-    def wrap(self, node: ast.AST, before: str, after: str = ")", rank: float = 0) -> Edit:
-        return Edit(self.span(node), (before, self.span(node), after), rank)
+    def wrap(
+        self, node: ast.AST, before: str, after: str = ")", order: Order = Order.SITE, precedence: int = 0
+    ) -> Edit:
+        return Edit(self.span(node), (before, self.span(node), after), order, precedence)
 
     def render(self, span: Span, edits: Iterable[Edit]) -> str:
         """The text of `span` with the edits applied."""
-        ordered = sorted(
-            set(edits), key=lambda e: (e.span[0], e.span[0] != e.span[1], -e.span[1], -e.rank, repr(e.parts))
-        )
+        ordered = sorted(set(edits), key=Edit.sort_key)
         starts, used = [edit.span[0] for edit in ordered], set[Edit]()
 
         def text(span: Span, active: frozenset[Edit]) -> str:

@@ -8,13 +8,13 @@ from torch import nn
 from torch.fx import Node
 
 from mhc_compile.kernels.spec import Spec
-from mhc_compile.passes.capture import Capture, step_of
-from mhc_compile.passes.facts import facts
-from mhc_compile.passes.frames import Call, Step
+from mhc_compile.passes.capture.facts import facts
+from mhc_compile.passes.capture.frames import Call, Step
+from mhc_compile.passes.capture.recorder import Capture, step_of
 from mhc_compile.passes.source import each
 from mhc_compile.passes.source.context import Context, Method, common_call, refusal, step_in
 from mhc_compile.passes.source.sites import Placement
-from mhc_compile.passes.source.syntax import Edit, names
+from mhc_compile.passes.source.syntax import Edit, Order, names
 
 
 class TrunkEditor:
@@ -27,7 +27,7 @@ class TrunkEditor:
         self.aware = {call for step in ends for call in step.call.ancestry()}
         """The calls that see the streams."""
         self.loop = self._loop_call([*ends, step_of(self.sites[-1].end)])
-        self.name, self.rank = "", 2 + self.sites[0].width * 1e-9
+        self.name, self.width = "", self.sites[0].width
         self.users: set[nn.Module] = set()
         """The modules whose edited code refers to the stack's `Streams`."""
         self.exit: nn.Module | None = None
@@ -49,6 +49,10 @@ class TrunkEditor:
         self.users.add(method.module)
         return f"{method.self_name}.{self.name}"
 
+    def _through_streams(self, method: Method, node: ast.AST, member: str = "") -> Edit:
+        """Where stacks share the code, the narrowest goes inside, so that none collapses another's result."""
+        return method.file.wrap(node, f"{self.streams(method)}{member}(", ")", Order.SIDE_CONSUMER, self.width)
+
     def editable(self, step: Step) -> tuple[Step, Method] | None:
         """The innermost step around this one whose code sees the streams, if that can be edited."""
         seeing = next((outer for outer in step.ancestry() if outer.call in self.aware), None)
@@ -57,10 +61,10 @@ class TrunkEditor:
 
     def edit(self, name: str, spec: Spec, widths: set[int]) -> None:
         """`widths` are those of all the stacks that the same method runs."""
-        self.name = name
+        self.name, passes_by = name, spec.row(self.width) > spec.definition.trunk_streams(spec) * self.width
         for site in self.sites:
             for step, ops in self._expressions(site.trunk):
-                if how := each.mode(ops, self.wide, site.width, edit_everything=spec.tail > 0):
+                if how := each.mode(ops, self.wide, site.width, edit_everything=passes_by):
                     method = self.context.method(step.call)
                     if method is None:
                         raise refusal(step, "This op on the residual trunk is not in a method that can be edited.")
@@ -100,14 +104,12 @@ class TrunkEditor:
                     continue  # the stack's input has the plain width
                 if step not in reading:
                     if not after_read and not _asks_leading_size(method, holder):
-                        self.context.add(
-                            method, method.file.wrap(holder, f"{self.streams(method)}.narrow(", rank=self.rank)
-                        )
+                        self.context.add(method, self._through_streams(method, holder, ".narrow"))
                 elif after_read and placement and ast.unparse(holder) in self._rebound(value, step):
                     text = f"{self.streams(method)}({placement.skip_name}.source)"
-                    self.context.add(method, Edit(method.file.span(holder), (text,), rank=self.rank))
+                    self.context.add(method, Edit(method.file.span(holder), (text,), Order.SIDE_CONSUMER, self.width))
                 else:
-                    self.context.add(method, method.file.wrap(holder, f"{self.streams(method)}(", rank=self.rank))
+                    self.context.add(method, self._through_streams(method, holder))
 
     def _rebound(self, value: Node, step: Step) -> list[str]:
         """The variables in which the read has replaced `value` by the branch's input."""
@@ -154,7 +156,7 @@ class TrunkEditor:
             if holding := sorted(roots & names(statement, ast.Store)):
                 for name in [name for name in holding if name in after.held] or holding:
                     edit = method.file.insert_after(
-                        statement, f"{name} = {self.streams(method)}({name})", -self.rank / 4
+                        statement, f"{name} = {self.streams(method)}({name})", Order.COLLAPSE_AFTER, -self.width
                     )
                     self.context.add(method, edit)
                 if statement is chain[-1] and any(isinstance(outer, ast.For | ast.While) for outer in chain):
@@ -162,7 +164,7 @@ class TrunkEditor:
                 return after.time
         top = self.context.syntax(made_by)
         if not any(isinstance(outer, ast.For | ast.While) for outer in chain) and isinstance(top, ast.expr):
-            self.context.add(method, method.file.wrap(top, f"{self.streams(method)}(", rank=3))
+            self.context.add(method, method.file.wrap(top, f"{self.streams(method)}(", order=Order.END_OF_STACK))
             return made_by.time + len(made_by.made)
         callees = [step.call.module for step in step_of(end).ancestry() if step.call.module not in (None, call.module)]
         if not callees:
@@ -206,8 +208,7 @@ class TrunkEditor:
                 if ambiguous and outermost.lineno <= kept.lineno < block_call.lineno:
                     cause = "This loop keeps the trunk of stages whose plain width is that of another stage's streams."
                     raise refusal(last, cause, "Choose another number of streams.")
-                # Where stacks share the code, the narrowest goes first, so that none collapses another's result.
-                self.context.add(method, method.file.wrap(kept, f"{self.streams(method)}(", rank=self.rank))
+                self.context.add(method, self._through_streams(method, kept))
 
 
 def _viewed(node: ast.AST) -> ast.expr | None:

@@ -129,6 +129,11 @@ def test_a_library_model_and_a_model_that_takes_floats(run):
     assert len(mhc.report(runpy.run_path("floats_mhc.py")["model"]).sites) == 5
 
 
+def test_a_factory_that_calls_an_imported_one(run):
+    Path("model.py").write_text("from tests.helpers import llama\n\n\ndef build():\n    return llama(3)\n")
+    assert "6 sites" in run("inspect", "model.py")[1]
+
+
 def test_a_hugging_face_folder(run):
     plain, inputs = build("llama"), zoo.tokens()
     plain.save_pretrained("tiny")

@@ -16,8 +16,8 @@ from mhc_compile import functional
 from mhc_compile.kernels.spec import Spec
 from mhc_compile.kernels.steps import DoesNotFit
 from mhc_compile.kernels.triton import launch, survey, targets
-from mhc_compile.options import Options
-from mhc_compile.passes.recompute import group_size
+from mhc_compile.runtime.groups import group_size
+from mhc_compile.runtime.options import Options
 
 SPILL_LIMIT = 32  # bytes; ptxas trades a few for occupancy, and the widest backward kernel is at the register limit
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

@@ -210,8 +210,3 @@ def test_results_repeat_bit_for_bit_with_and_without_replay(kernels, mode, dtype
 @pytest.mark.parametrize(("streams", "norm", "group"), [(4, "rms", 3), (4, "layer", 1), (2, "", 2)])
 def test_the_single_pass_kernels(streams, norm, group):
     check(Spec(streams, "single-pass", kernels="triton", group=group), 37, 136, torch.bfloat16, "fused", norm, depth=4)
-
-
-@pytest.mark.parametrize("gpu_tiles", ["sm_100"], indirect=True)
-def test_a_boundary_whose_write_is_not_fused(gpu_tiles):
-    check(Spec(5, sinkhorn_iters=2, kernels="triton"), tokens=3, depth=2)

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import mhc_compile as mhc
 from examples.gpt import GPT, GPTConfig
-from mhc_compile.passes.capture import main_output
+from mhc_compile.passes.capture.recorder import main_output
 from tests import oracle
 from tests.helpers import DEVICE, assert_same, build, gradients, randomise
 from tests.zoo import ZOO

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import mhc_compile as mhc
-from mhc_compile.passes.capture import main_output, output_tensors
-from mhc_compile.passes.fuse import fuse
+from mhc_compile.passes.capture.recorder import main_output, output_tensors
+from mhc_compile.passes.fusion.fuse import fuse
 from tests import oracle
 from tests.helpers import DEVICE, assert_same, build, converted, gradients, llama, randomise
 from tests.zoo import Block, LanguageModel, MoEBlock, tokens

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import mhc_compile as mhc
-from mhc_compile.passes.capture import output_tensors
+from mhc_compile.passes.capture.recorder import output_tensors
 from tests import oracle, zoo
 from tests.helpers import assert_same, build, gradients, llama, randomise
 from tests.zoo import WIDTH, Attention, Block, LanguageModel, Residual, mlp, tokens

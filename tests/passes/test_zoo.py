@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import mhc_compile as mhc
-from mhc_compile.passes.capture import main_output, output_tensors
+from mhc_compile.passes.capture.recorder import main_output, output_tensors
 from tests import oracle
 from tests.helpers import build, randomise
 from tests.zoo import ZOO

@@ -18,7 +18,7 @@ from torch.distributed.pipelining import schedules
 import mhc_compile as mhc
 from examples.gpt import GPT, GPTConfig
 from mhc_compile.kernels import ops
-from mhc_compile.passes.capture import main_output
+from mhc_compile.passes.capture.recorder import main_output
 from tests import zoo
 from tests.helpers import assert_same, gradients, llama, randomise
 from tests.ranks import on_ranks

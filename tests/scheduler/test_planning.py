@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mhc_compile as mhc
-from mhc_compile import measure
+from mhc_compile.diagnostics import measure
 from mhc_compile.scheduler.partition import partition
 from tests.helpers import converted, llama
 from tests.zoo import ZOO, tokens

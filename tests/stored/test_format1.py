@@ -67,7 +67,10 @@ def test_a_pickle_trains_in_a_new_process_without_loading_the_compiler():
     parts = {name.split(".")[1] for name in loaded if name.startswith("mhc_compile.")}
     assert parts - {"passes"} == {"kernels", "runtime", "functional"} and "matplotlib" not in loaded
     # The pickle names a module that was once in these two packages, which hold nothing themselves.
-    assert {name for name in loaded if ".passes" in name} <= {"mhc_compile.passes", "mhc_compile.passes.source"}
+    assert {name for name in loaded if "mhc_compile.passes" in name} <= {
+        "mhc_compile.passes",
+        "mhc_compile.passes.source",
+    }
 
 
 def test_a_peft_adapter():

@@ -6,22 +6,22 @@ from typing import NamedTuple
 import torch
 
 from mhc_compile.kernels.steps import Backward
-from mhc_compile.kernels.triton.plan import Buffer, Plan, like
+from mhc_compile.kernels.triton.plan import Buffer, LaunchPlan, like
 from mhc_compile.kernels.triton.tiles import Tile, ceil_div, power_of_two
 
 
-def _tile(plan: Plan, form: str) -> Tile:
+def _tile(plan: LaunchPlan, form: str) -> Tile:
     """It has no columns."""
     spec = plan.spec
     per_thread = 4 if spec.sinkhorn_iters <= 20 and not plan.problem.few and spec.streams <= 4 else 1
     return plan.tile(form, Tile(max(1, 32 * per_thread // power_of_two(spec.streams) ** 2), 0, 1), "tokens")
 
 
-def _splits_at_once(plan: Plan) -> int:
+def _splits_at_once(plan: LaunchPlan) -> int:
     return 1 if plan.problem.target.coarse else 8 if plan.problem.few else 2
 
 
-def launch(plan: Plan, sums: Buffer | None, bias: Buffer, alpha: Buffer | None) -> tuple[Buffer, Buffer]:
+def launch(plan: LaunchPlan, sums: Buffer | None, bias: Buffer, alpha: Buffer | None) -> tuple[Buffer, Buffer]:
     """h and z."""
     tile, tokens = _tile(plan, "coefficients"), plan.tokens
     h, z = plan.floats(plan.spec.coefficients, tokens), plan.floats(tokens, sums.shape[2] if sums else 0)
@@ -31,7 +31,7 @@ def launch(plan: Plan, sums: Buffer | None, bias: Buffer, alpha: Buffer | None) 
     return h, z
 
 
-def launch_sinkhorn(plan: Plan, logits: Buffer, grad: Buffer | None) -> Buffer:
+def launch_sinkhorn(plan: LaunchPlan, logits: Buffer, grad: Buffer | None) -> Buffer:
     tile, out = _tile(plan, "sinkhorn"), like(logits)
     operands = {"LOGITS": logits, "GRAD": grad, "OUT": out}
     plan.launch("sinkhorn", tile, (ceil_div(plan.tokens, tile.tokens),), operands, {"T": plan.tokens})
@@ -56,7 +56,7 @@ def table_rows(n: int) -> TableRows:
     return TableRows(*accumulate([0, n, n, n, n * n, 1, 1, 1, 1]))
 
 
-def dz_dtype(plan: Plan) -> torch.dtype:
+def dz_dtype(plan: LaunchPlan) -> torch.dtype:
     """fp16 lacks the range for the gradients of the logits, so its products with them run in tf32."""
     return torch.bfloat16 if plan.dtype == torch.bfloat16 else torch.float32
 
@@ -71,7 +71,7 @@ class GateGradients(NamedTuple):
 
 
 def launch_backward(
-    plan: Plan, saved: Backward[Buffer], products: Buffer | None, norm: str, block: int
+    plan: LaunchPlan, saved: Backward[Buffer], products: Buffer | None, norm: str, block: int
 ) -> GateGradients:
     """The table is laid out in blocks of `block` tokens. Without `products`, `dh` is the whole gradient."""
     spec, tile, tokens = plan.spec, _tile(plan, "coefficients_backward"), plan.tokens

@@ -1,6 +1,6 @@
 """`inner_products`: the gradients of each token's coefficients. `token_products` does that without tensor cores."""
 
-from mhc_compile.kernels.triton.plan import Buffer, Plan
+from mhc_compile.kernels.triton.plan import Buffer, LaunchPlan
 from mhc_compile.kernels.triton.tiles import BLOCK_ROWS, Problem, Tile, ceil_div, splits
 
 
@@ -13,7 +13,7 @@ def _gram_tile(problem: Problem) -> Tile:
 
 
 def launch(
-    plan: Plan, x: Buffer, g: Buffer | None, y: Buffer | None, du: Buffer | None, norm: str, weight: Buffer | None
+    plan: LaunchPlan, x: Buffer, g: Buffer | None, y: Buffer | None, du: Buffer | None, norm: str, weight: Buffer | None
 ) -> Buffer:
     """[splits, T, k + n]. `du` gives the read's part, and `g` with `y` the write's and the mix's."""
     if plan.problem.target.tensor_cores:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mhc_compile.kernels.triton.plan import Buffer, Plan
+from mhc_compile.kernels.triton.plan import Buffer, LaunchPlan
 from mhc_compile.kernels.triton.tiles import BLOCK_ROWS, Problem, Tile, ceil_div, splits
 
 
@@ -11,11 +11,6 @@ class Projected(NamedTuple):
     sums: Buffer
     """[splits, T, m + n]: the projections, then each stream's sum of squares."""
     u: Buffer | None
-
-
-def fuses_write(problem: Problem) -> bool:
-    """Blackwell's paired arithmetic holds each coefficient twice, and beyond four streams those would spill."""
-    return problem.spec.streams <= 4 or not problem.target.blackwell
 
 
 def _tile(problem: Problem) -> Tile:
@@ -27,17 +22,17 @@ def _tile(problem: Problem) -> Tile:
     if not problem.target.tensor_cores:
         return Tile(16, 16, 4)
     if problem.few and small:
-        return Tile(16, columns, 8) if problem.target.blackwell else Tile(16, 2 * columns, 4)
+        return Tile(16, 2 * columns, 4)
     if problem.few or not (small or problem.itemsize == 2) or not (small or problem.aligned):
         return Tile(16, columns, 8)
     if not (problem.aligned and problem.target.roomy):
         return Tile(32, columns, 8)
     if problem.target.blackwell:  # from 64 rows on, their products run on while x is fetched again
-        return Tile(32, columns, 8, 3 if small else 2)
+        return Tile(32, columns, 8, 3 if small else 1)
     return Tile(64, columns, 8, 3) if small else Tile(32, columns, 8, 2)
 
 
-def rounded(plan: Plan, phi: Buffer) -> Buffer:
+def rounded(plan: LaunchPlan, phi: Buffer) -> Buffer:
     """`phi` in the streams' dtype. Every tile of tokens reads all of it, so with many it pays to round it once."""
     if phi.dtype == plan.dtype:
         return phi
@@ -46,7 +41,9 @@ def rounded(plan: Plan, phi: Buffer) -> Buffer:
     return out
 
 
-def launch(plan: Plan, x: Buffer, y: Buffer | None, h: Buffer | None, phi: Buffer, reads: Buffer | None) -> Projected:
+def launch(
+    plan: LaunchPlan, x: Buffer, y: Buffer | None, h: Buffer | None, phi: Buffer, reads: Buffer | None
+) -> Projected:
     problem = plan.problem
     tile = plan.tile("project", _tile(problem), "columns warps stages" + " tokens" * (not problem.blocks))
     count = splits(problem, tile, plan.tokens, 7 if tile.blocks else 3)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from mhc_compile.kernels.steps import Settings
-from mhc_compile.kernels.triton.plan import Buffer, Plan
+from mhc_compile.kernels.triton.plan import Buffer, LaunchPlan
 from mhc_compile.kernels.triton.tiles import Problem, Tile, ceil_div, power_of_two
 
 
@@ -12,7 +12,7 @@ def fuses_norm(streams: int, width: int) -> bool:
     return streams * power_of_two(width) <= 32768
 
 
-def _tile(plan: Plan, problem: Problem, normed: bool) -> Tile:
+def _tile(plan: LaunchPlan, problem: Problem, normed: bool) -> Tile:
     columns = power_of_two(problem.width)
     if not normed:
         return plan.tile("read", Tile(1, min(columns, 2048), 4), "columns warps")
@@ -21,7 +21,7 @@ def _tile(plan: Plan, problem: Problem, normed: bool) -> Tile:
 
 
 def launch(
-    plan: Plan,
+    plan: LaunchPlan,
     settings: Settings,
     x: Buffer,
     h: Buffer | None,

@@ -11,7 +11,7 @@ from mhc_compile.kernels.spec import Spec
 from mhc_compile.kernels.steps import Backward, Read, Settings
 from mhc_compile.kernels.triton.forms import coefficients, project, streams_backward, totals
 from mhc_compile.kernels.triton.forms.totals import Total
-from mhc_compile.kernels.triton.plan import Buffer, Plan, like
+from mhc_compile.kernels.triton.plan import Buffer, LaunchPlan, like
 from mhc_compile.kernels.triton.targets import Target
 from mhc_compile.kernels.triton.tiles import BLOCK_ROWS, Tile, ceil_div, lanes, splits
 
@@ -21,7 +21,7 @@ def applies(spec: Spec, width: int, dtype: torch.dtype, target: Target) -> bool:
     return bool(spec.tail) and spec.dynamic and fits and target.hopper
 
 
-def _parameters(plan: Plan, norm: str, saved: Backward[Buffer], dz: Buffer) -> tuple[totals.Wide, Buffer | None]:
+def _parameters(plan: LaunchPlan, norm: str, saved: Backward[Buffer], dz: Buffer) -> tuple[totals.Wide, Buffer | None]:
     """The wide partial sums, and each token's sums for the gradient of the norm's input."""
     tile = plan.tile("parameters_backward", Tile(32, 128, 8, 3), "tokens columns stages")
     grid = ceil_div(plan.width, tile.columns), lanes(plan.problem, tile, plan.tokens)
@@ -46,7 +46,7 @@ def _parameters(plan: Plan, norm: str, saved: Backward[Buffer], dz: Buffer) -> t
     return wide, sums
 
 
-def launch(plan: Plan, settings: Settings, saved: Backward[Buffer]) -> Read[Buffer]:
+def launch(plan: LaunchPlan, settings: Settings, saved: Backward[Buffer]) -> Read[Buffer]:
     """`saved.dh` is the whole gradient of this site's coefficients. The tail of the result's `x` is left unset."""
     n, norm = plan.spec.streams, settings.norm
     # Small enough for two programs on a processor, which hide each other's chains of dots.

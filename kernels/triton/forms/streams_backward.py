@@ -5,7 +5,7 @@ Where it does not, `phi_backward` takes a pass of its own.
 
 from mhc_compile.kernels.steps import Backward, Read, Settings
 from mhc_compile.kernels.triton.forms import coefficients, inner_products, totals
-from mhc_compile.kernels.triton.plan import Buffer, Plan, like
+from mhc_compile.kernels.triton.plan import Buffer, LaunchPlan, like
 from mhc_compile.kernels.triton.tiles import Problem, Tile, ceil_div, lanes
 
 
@@ -27,7 +27,7 @@ def _tile(problem: Problem, itemsize: int) -> Tile:
     return Tile(16, 128 if itemsize == 2 else 64, 8, 3) if small else Tile(16, 64, 8, 1)
 
 
-def launch_phi_backward(plan: Plan, x: Buffer, dz: Buffer, d_wide: Buffer) -> None:
+def launch_phi_backward(plan: LaunchPlan, x: Buffer, dz: Buffer, d_wide: Buffer) -> None:
     """Fills the start of each lane's row of `d_wide`."""
     logits = plan.problem.padded_logits
     tile = Tile(32, 128 if logits <= 32 else 64, 4 if logits <= 64 else 8, 3)
@@ -39,7 +39,7 @@ def launch_phi_backward(plan: Plan, x: Buffer, dz: Buffer, d_wide: Buffer) -> No
     plan.launch("phi_backward", tile, grid, operands, {"T": plan.tokens}, wide_size=d_wide.shape[1])
 
 
-def launch(plan: Plan, settings: Settings, saved: Backward[Buffer]) -> Read[Buffer]:
+def launch(plan: LaunchPlan, settings: Settings, saved: Backward[Buffer]) -> Read[Buffer]:
     """The whole backward pass of a read. The gradient of pending read weights comes back as `h_before`."""
     spec, problem, norm, dz_itemsize = plan.spec, plan.problem, settings.norm, coefficients.dz_dtype(plan).itemsize
     tile = _tile(problem, max(dz_itemsize, saved.du.dtype.itemsize))

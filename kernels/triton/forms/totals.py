@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from mhc_compile.kernels.steps import Backward, Read
-from mhc_compile.kernels.triton.plan import Buffer, Plan, like
+from mhc_compile.kernels.triton.plan import Buffer, LaunchPlan, like
 from mhc_compile.kernels.triton.tiles import Tile, ceil_div
 
 
@@ -27,14 +27,14 @@ class Wide(NamedTuple):
     bias_at: int
 
 
-def wide_parts(plan: Plan, lanes: int, norm: str) -> Wide:
+def wide_parts(plan: LaunchPlan, lanes: int, norm: str) -> Wide:
     phi = plan.spec.dynamic * plan.spec.logits * plan.spec.streams * plan.width
     return Wide(plan.floats(lanes, phi + 2 * plan.width * bool(norm)), phi, phi + plan.width)
 
 
-def launch(plan: Plan, **totals: Total) -> None:
+def launch(plan: LaunchPlan, **totals: Total) -> None:
     operands: dict[str, Buffer | None] = {}
-    sizes, segments, programs = {}, [], 0
+    sizes, segments, programs = dict[str, int](), [], 0
     for name, (result, parts, start, tall, by_token) in totals.items():
         if result and parts:
             rows, columns = (512, 4) if tall else (16, 2048 if plan.problem.target.coarse else 128)
@@ -48,7 +48,7 @@ def launch(plan: Plan, **totals: Total) -> None:
 
 
 def of_parameters(
-    plan: Plan, saved: Backward[Buffer], dx: Buffer, dy: Buffer | None, wide: Wide, d_gates: Buffer, **more: Total
+    plan: LaunchPlan, saved: Backward[Buffer], dx: Buffer, dy: Buffer | None, wide: Wide, d_gates: Buffer, **more: Total
 ) -> Read[Buffer]:
     """The gradients of a read's inputs, with those of its parameters added up."""
     grads = Read(dx, dy, None, *map(like, (saved.phi, saved.bias, saved.alpha, saved.norm_weight, saved.norm_bias)))

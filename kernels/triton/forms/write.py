@@ -1,12 +1,12 @@
 """`write`: the streams after one site, or after each of several in a replay."""
 
-from mhc_compile.kernels.triton.plan import Buffer, Plan
+from mhc_compile.kernels.triton.plan import Buffer, LaunchPlan
 from mhc_compile.kernels.triton.tiles import BLOCK_ROWS, Tile, ceil_div, power_of_two, splits
 
 MAX_STEPS = 8
 
 
-def _tile(plan: Plan, steps: int) -> Tile:
+def _tile(plan: LaunchPlan, steps: int) -> Tile:
     problem = plan.problem
     if problem.blocks:
         tile = Tile(BLOCK_ROWS // plan.spec.streams, 64, 4, 3 if steps <= 2 else 2, blocks=True)
@@ -15,7 +15,7 @@ def _tile(plan: Plan, steps: int) -> Tile:
     return plan.tile("write", tile, "tokens columns warps")
 
 
-def launch(plan: Plan, x: Buffer, ys: list[Buffer], hs: list[Buffer]) -> list[Buffer]:
+def launch(plan: LaunchPlan, x: Buffer, ys: list[Buffer], hs: list[Buffer]) -> list[Buffer]:
     steps = min(len(ys), MAX_STEPS)
     tile, results = _tile(plan, steps), [plan.wide() for _ in range(steps)]
     count = splits(plan.problem, tile, plan.tokens, 7) if tile.blocks else ceil_div(plan.width, tile.columns)

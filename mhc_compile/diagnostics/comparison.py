@@ -1,0 +1,89 @@
+"""Trains one language model with several connections, from the same weights on the same batches."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mhc_compile.diagnostics.measure import clock
+from mhc_compile.diagnostics.monitoring import monitor
+from mhc_compile.passes.capture.recorder import main_output
+from mhc_compile.runtime.record import records
+from mhc_compile.runtime.training import param_groups, warm_up_then_cosine
+
+_VALIDATION_BATCHES, _EVALUATIONS = 8, 10
+
+
+@dataclass
+class Trial:
+    """What every variant shares. The last tenth of the tokens is held out."""
+
+    tokens: Tensor
+    steps: int
+    batch: int
+    length: int
+    lr: float
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        self.training, self.held_out = self.tokens.tensor_split([len(self.tokens) * 9 // 10])
+        if len(self.held_out) <= self.length + 1:
+            raise ValueError(
+                f"The text has {len(self.tokens)} tokens; a length of {self.length} needs {10 * (self.length + 2)}."
+            )
+
+    def loss(self, model: nn.Module, tokens: Tensor, generator: torch.Generator) -> Tensor:
+        starts = torch.randint(len(tokens) - self.length, (self.batch, 1), generator=generator)
+        window = tokens[starts + torch.arange(self.length + 1)].to(self.device, torch.long)
+        # Given no targets, a model in nanoGPT's style returns only the last position's logits.
+        takes_targets = "targets" in inspect.signature(model.forward).parameters
+        targets = {"targets": window[:, 1:].contiguous()} if takes_targets else {}
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
+            logits = main_output(model(window[:, :-1].contiguous(), **targets))
+        if logits.shape[:-1] != (self.batch, self.length):
+            raise ValueError(
+                f"The model must return logits for every position, not a tensor of shape {list(logits.shape)}."
+            )
+        return nn.functional.cross_entropy(logits.flatten(0, 1).float(), window[:, 1:].flatten())
+
+    @torch.no_grad()
+    def evaluate(self, model: nn.Module) -> dict[str, float]:
+        generator, gain = torch.Generator().manual_seed(0), 1.0
+        model.eval()
+        losses = [self.loss(model, self.held_out, generator).item() for _ in range(_VALIDATION_BATCHES)]
+        if records(model):
+            with monitor(model) as watching:
+                self.loss(model, self.held_out, generator)
+            gain = max(
+                (site[f"composite_{way}_gain"] for site in watching.sites for way in ("forward", "backward")),
+                default=1.0,
+            )
+        model.train()
+        return {"validation_loss": sum(losses) / len(losses), "composite_gain": gain}
+
+    def run(self, model: nn.Module, seed: int, advance: Callable[[], Any]) -> list[dict[str, float]]:
+        """Returns the evaluations. Their time leaves out the evaluations themselves and compiling kernels."""
+        self.loss(model.train(), self.training, torch.Generator()).backward()
+        optimizer = torch.optim.AdamW(param_groups(model), lr=self.lr, betas=(0.9, 0.95))
+        schedule, generator = warm_up_then_cosine(optimizer, self.steps), torch.Generator().manual_seed(seed)
+        history, seconds, norms = [], 0.0, []
+        torch.manual_seed(seed)
+        for step in range(1, self.steps + 1):
+            start = clock(self.device)
+            optimizer.zero_grad()
+            self.loss(model, self.training, generator).backward()
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
+            optimizer.step()
+            schedule.step()
+            seconds += clock(self.device) - start
+            advance()
+            if step % math.ceil(self.steps / _EVALUATIONS) == 0 or step == self.steps:
+                history.append(
+                    {"step": step, "seconds": seconds, "gradient_norm": sum(norms) / len(norms)} | self.evaluate(model)
+                )
+                norms.clear()
+        return history

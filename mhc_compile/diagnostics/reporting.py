@@ -1,0 +1,108 @@
+"""What a conversion did: its sites, what it left alone, and the groups for recomputation."""
+
+import linecache
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from mhc_compile.kernels import engine
+from mhc_compile.runtime.connection import Connection
+from mhc_compile.runtime.display import format_table
+from mhc_compile.runtime.groups import kept_bytes
+from mhc_compile.runtime.options import Options
+from mhc_compile.runtime.record import LeftAlone, records
+from mhc_compile.runtime.sites import LiveSite, sites_of
+from mhc_compile.runtime.training import routing_parameters
+
+
+@dataclass
+class ReportedSite(LiveSite):
+    kept_bytes: int
+    """Predicted: what it keeps for the backward pass, per token, beyond what the plain model keeps."""
+    kernels: str = ""
+    """What runs it where the model now is: "Triton", or PyTorch and the reason."""
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip() if self.file and self.line else ""
+
+
+@dataclass(repr=False)
+class Report:
+    options: Options
+    sites: list[ReportedSite]
+    """In execution order."""
+    left_alone: list[LeftAlone]
+    parameters: int
+    """How many the conversion added."""
+
+    @property
+    def groups(self) -> list[list[ReportedSite]]:
+        """The sites that share one saved copy of the streams."""
+        return [list(sites) for _, sites in groupby(sorted(self.sites, key=lambda s: s.group), lambda s: s.group)]
+
+    def predicted_bytes(self, tokens: int = 1) -> int:
+        """The activations kept for the backward pass beyond the plain model's."""
+        return tokens * sum(site.kept_bytes for site in self.sites)
+
+    def to_dict(self) -> dict[str, Any]:
+        sites = [vars(site) | {"width": site.connection.width, "source": site.source} for site in self.sites]
+        return {
+            "options": self.options.meaning(),
+            "sites": [{key: value for key, value in site.items() if key != "connection"} for site in sites],
+            "left_alone": [entry._asdict() for entry in self.left_alone],
+            "parameters": self.parameters,
+            "predicted_bytes_per_token": self.predicted_bytes(),
+        }
+
+    def __repr__(self) -> str:
+        rows = [
+            (i, site.stack, site.layer, site.group, site.connection.width, site.name, _place(site), site.source)
+            for i, site in enumerate(self.sites)
+        ]
+        lines = [
+            format_table(["site", "stack", "layer", "group", "width", "connection", "add", "source"], rows),
+            f"{len(self.sites)} sites, {self.options.streams} streams, {self.options.variant}; "
+            f"{self.parameters:,} new parameters.",
+            f"{len(self.groups)} recompute groups; predicted {self.predicted_bytes():,} more bytes kept a token.",
+            *(f"Kernels: {kernels}." for kernels in dict.fromkeys(site.kernels for site in self.sites)),
+            *(f"Left alone: {_place(entry)}: {entry.reason}." for entry in self.left_alone),
+        ]
+        return "\n".join(lines)
+
+
+def _place(entry: ReportedSite | LeftAlone) -> str:
+    return f"{Path(entry.file).name}:{entry.line}" if entry.file else "-"
+
+
+def model_dtype(model: nn.Module) -> torch.dtype:
+    """The dtype that the trunk is taken to have: that of the embedding, or else of the first weight."""
+    tables = [p for module in model.modules() if isinstance(module, nn.Embedding) for p in module.parameters()]
+    return next(p.dtype for p in (*tables, *model.parameters()) if p.is_floating_point())
+
+
+def _kernels(connection: Connection, dtype: torch.dtype) -> str:
+    if connection.spec.streams == 1:
+        return "none, because one stream is the plain residual"
+    choice = engine.choose(connection.spec, connection.width, dtype, connection.bias.device)
+    if choice.reason and connection.spec.kernels == "triton":
+        return f'none here, so kernels="triton" will raise, because {choice.reason}'
+    return f"PyTorch, because {choice.reason}" if choice.reason else "Triton"
+
+
+def report(model: nn.Module) -> Report:
+    """Describes a converted model. Printing the result gives a table."""
+    live, found, sites = sites_of(model), records(model), list[ReportedSite]()
+    dtypes = {path: model_dtype(model.get_submodule(path)) for path in found}
+    for site in live:
+        own = next(dtypes[path] for path in reversed(dtypes) if not path or site.name.startswith(f"{path}."))
+        dtype, starts_group = site.connection.options.stream_dtype or own, not sites or sites[-1].group != site.group
+        kept = kept_bytes(site.connection, starts_group, dtype.itemsize)
+        sites.append(ReportedSite(**vars(site), kept_bytes=kept, kernels=_kernels(site.connection, dtype)))
+    left_alone = [entry for record in found.values() for entry in record.left_alone]
+    added = sum(parameter.numel() for _, parameter in routing_parameters(model))
+    return Report(next(iter(found.values())).options, sites, left_alone, added)

@@ -1,0 +1,1 @@
+"""Other libraries and their formats, a file or two for each."""

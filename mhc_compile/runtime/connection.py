@@ -1,0 +1,111 @@
+"""The module of one site."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mhc_compile.kernels import autocast, site
+from mhc_compile.runtime.options import Options
+from mhc_compile.runtime.routing import Routing
+from mhc_compile.runtime.skip import Skip
+
+
+class Connection(Routing):
+    """Turns `x + F(x)` into an mHC site:
+
+        x, skip = connection(x)
+        x = skip.write(F(x))
+
+    `x` is `[..., streams * width]`, stream-major. An `x` of the plain width is first copied into every stream.
+    `index` is the site's place in its stack, which decides the stream that it starts out reading.
+    The other arguments are those of `transform`.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        *,
+        index: int = 0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(width, Options(**options), dtype)
+        self.index = index
+        self.watcher: Tensor | None = None
+        """Set by `monitor` while it is on."""
+        self.add_parameters(self.spec.definition.shapes(self.spec, width), device, dtype)
+
+    def configure(self, group: int = 1) -> None:
+        """Sets how many sites share one saved copy of the streams."""
+        self.spec = self.options.spec(group)
+
+    def start(self) -> Tensor:
+        return self.spec.definition.start(self.spec, self.index)
+
+    def expand(self, x: Tensor) -> Tensor:
+        """Copies `x` into every stream."""
+        return self.spec.definition.expand(self.spec, x)
+
+    def forward(self, x: Tensor, terms: int = 1) -> tuple[Tensor, Skip]:
+        """Returns the branch's input, and the skip to which `terms` tensors will be added."""
+        spec, pinned = self.spec, self.options.stream_dtype
+        if spec.streams == 1:
+            return x, Skip(x, x, x, terms)
+        streams, size = x if pinned is None else x.to(pinned), x.shape[-1]
+        if size == self.width:
+            streams = self.expand(streams)
+        elif size != spec.row(self.width):
+            raise ValueError(
+                f"This connection takes a last dimension of {self.width} or {spec.row(self.width)}, not {size}."
+            )
+        phi, bias, alpha = self.exact(streams)
+        phi = phi if phi is None else spec.definition.projection(spec, phi)
+        dtype = streams.dtype if pinned is None else self.model_dtype
+        u, h, *links = site.read(
+            streams, phi, bias, alpha, spec.text, "", 0.0, None, None, dtype, _short_branch_dtype(streams, dtype)
+        )
+        if self.watcher is not None:
+            torch.ops.mhc.observe(self.watcher, streams.detach(), h.detach(), size == self.width)
+        return u, Skip(x, streams, u, terms, h, site.Links(*links), spec.text, pinned is not None)
+
+    def extra_repr(self) -> str:
+        settings = {"streams": self.spec.streams} | self.options.changed()
+        return ", ".join([str(self.width), *(f"{name}={value!r}" for name, value in settings.items())])
+
+
+def _short_branch_dtype(streams: Tensor, dtype: torch.dtype) -> torch.dtype | None:
+    """The 16-bit dtype that a branch on fp32 streams is likely to give, if its input has `dtype`."""
+    if streams.dtype != torch.float32:
+        return None
+    dtype = autocast.dtype_for(streams) or dtype
+    return dtype if dtype.itemsize == 2 else None
+
+
+class Connections(nn.ModuleList):
+    """The connections of a site that is written inline in a loop: one for each of the loop's `layers`."""
+
+    def __init__(self, layers: Iterable[nn.Module | int], connections: Iterable[nn.Module], name: str) -> None:
+        super().__init__(connections)
+        self.tag = f"{name}_index"
+        self.otherwise: Any = None
+        """Stands in for the connection of a layer that was left plain."""
+        self.by_number: dict[int, int] = {}
+        for position, layer in enumerate(layers):
+            if isinstance(layer, int):
+                self.by_number[layer] = position
+            else:
+                setattr(layer, self.tag, position)
+
+    @classmethod
+    def over(cls, layers: Iterable[nn.Module | int], width: int, name: str, **options: Any) -> "Connections":
+        distinct = list(dict.fromkeys(layers))
+        return cls(distinct, [Connection(width, **options) for _ in distinct], name)
+
+    def of(self, layer: nn.Module | int) -> Any:
+        position = self.by_number.get(layer) if isinstance(layer, int) else getattr(layer, self.tag, None)
+        if position is None and self.otherwise is None:
+            raise KeyError("This layer has no connection: it did not run when the model was converted.")
+        return self.otherwise if position is None else self[position]

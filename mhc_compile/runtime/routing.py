@@ -1,0 +1,105 @@
+"""The base of the modules that a conversion adds. Their parameters never drop below fp32."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from mhc_compile.kernels.private_torch import own_parameters
+from mhc_compile.kernels.spec import routing_dtype
+from mhc_compile.kernels.variants.base import START_ALPHA
+from mhc_compile.runtime.options import Options
+
+_NAMES = ("phi", "bias", "alpha")
+
+
+class Routing(nn.Module):
+    phi: nn.Parameter | None
+    bias: nn.Parameter
+    alpha: nn.Parameter | None
+
+    def __init__(self, width: int, options: Options, dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self.width, self.options, self.spec = width, options, options.spec()
+        if options.stream_dtype is not None:
+            self.model_dtype = dtype or torch.get_default_dtype()
+            """What the model's own code gets, where the streams have a dtype of their own."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state.pop("spec_text", None)  # format 1 has this beside a connection's spec, and no spec in `Streams`
+        super().__setstate__({"spec": state["options"].spec()} | state)
+
+    def add_parameters(self, shapes: dict[str, tuple[int, ...]], device: Any, dtype: torch.dtype | None) -> None:
+        """Registers those of `shapes` that the options need, at their starting values."""
+        dtype = routing_dtype(dtype or torch.get_default_dtype())
+        for name in _NAMES:
+            needed = name in shapes and self.spec.streams > 1 and (self.spec.dynamic or name == "bias")
+            values = torch.empty(shapes[name], device=device, dtype=dtype) if needed else None
+            self.register_parameter(name, values if values is None else nn.Parameter(values))
+        self.reset_parameters()
+
+    def start(self) -> Tensor:
+        """The starting value of `bias`."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Sets the values at which the model computes exactly what it did before."""
+        if self.bias is not None:
+            self.fill("bias", self.start())
+        if self.phi is not None and self.alpha is not None:
+            self.phi.zero_()
+            self.alpha.fill_(START_ALPHA)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keep_precision(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            wanted = routing_dtype(result.dtype)
+            return result if result.dtype == wanted else tensor.to(result.device, wanted)
+
+        if self.options.stream_dtype is not None:
+            self.model_dtype = fn(torch.empty(0, dtype=self.model_dtype, device="cpu")).dtype
+        return super()._apply(keep_precision, recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        for key in (prefix + name for name in own_parameters(self)):
+            if key in state_dict:  # with assign=True the saved dtype would become ours
+                state_dict[key] = state_dict[key].to(routing_dtype(state_dict[key].dtype))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Parameter) and hasattr(value, "full_tensor"):
+            self.__dict__.setdefault("_shards", {})[name] = value
+        super().__setattr__(name, value)
+
+    def fill(self, name: str, values: Tensor) -> None:
+        """Sets a parameter, whole or sharded, to `values`."""
+        parameter = getattr(self, name)
+        values = values.to(parameter.device, parameter.dtype)
+        if hasattr(parameter, "full_tensor"):
+            from torch.distributed.tensor import distribute_tensor
+
+            values = distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        parameter.detach().copy_(values)
+
+    def exact(self, streams: Tensor) -> list[Any]:
+        """phi, bias and alpha, or None for each that is absent, in the dtype that goes with `streams`."""
+        dtype, own = routing_dtype(streams.dtype), own_parameters(self)
+        found = [own[name] if name in own else getattr(self, name) for name in _NAMES]
+        if all(parameter is None or parameter.dtype == dtype for parameter in found):
+            return found
+        return [x if x is None else self._widened(name, x, dtype) for name, x in zip(_NAMES, found, strict=True)]
+
+    def _widened(self, name: str, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+        """FSDP2's mixed precision hands a module rounded copies of its parameters.
+
+        The values then come from the fp32 shards instead, and only the gradient goes through the copy.
+        """
+        widened = parameter.to(dtype)
+        if parameter.dtype.itemsize < 4 and hasattr(self, "_shards"):
+            if self.options.stream_dtype is not None and self.model_dtype != parameter.dtype:
+                raise ValueError("Under FSDP2's mixed precision the streams have its param_dtype. Drop stream_dtype.")
+            shards: Any = self._shards
+            return shards[name].detach().to(parameter.device).full_tensor() + (widened - widened.detach())
+        return widened
