@@ -13,7 +13,7 @@ import mhc_compile as mhc
 from benchmarks.chains import Chain
 from benchmarks.timing import DEVICE, ON_GPU, kernel_seconds
 from mhc_compile.diagnostics import measure
-from mhc_compile.passes.capture.probe import Inputs
+from mhc_compile.passes.capture.inputs import Inputs
 
 
 def llama(layers, width, **config):

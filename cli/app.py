@@ -11,6 +11,7 @@ from mhc_compile.cli.convert import convert, inspect
 from mhc_compile.cli.loading import UserError
 from mhc_compile.cli.plan import plan
 from mhc_compile.cli.tune import tune
+from mhc_compile.runtime.display import printable
 
 COMMANDS = (convert, inspect, bench, tune, plan, compare)
 
@@ -35,5 +36,6 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="mhc-compile")
     except (UserError, UnsupportedModel, ValueError, OSError) as error:
-        typer.echo(f"error: {str(error).replace('example_inputs', '--example-inputs')}", err=True)
+        lines = f"error: {error}".replace("example_inputs", "--example-inputs").split("\n")
+        typer.echo("\n".join(map(printable, lines)), err=True)
         sys.exit(1)

@@ -3,7 +3,7 @@
 import difflib
 import json
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +15,7 @@ from mhc_compile.cli import flags
 from mhc_compile.cli.loading import Pretrained, Source, UserError, open_model
 from mhc_compile.cli.output import check_replaceable, staged, write_source
 from mhc_compile.passes.convert_file import convert_file
+from mhc_compile.runtime.display import printable
 from mhc_compile.runtime.record import records
 
 
@@ -36,14 +37,16 @@ def _convert_source(
 ) -> nn.Module:
     check_replaceable(output)
     model, inputs = source.model(), expression and source.evaluate(expression)
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr), source.advising(model):
         text, note = convert_file(source.as_model_file(expression), model, inputs, **options)
     if diff:
-        lines = difflib.unified_diff(source.text.splitlines(True), text.splitlines(True), source.path.name, output.name)
+        lines = difflib.unified_diff(
+            source.text.splitlines(True), text.splitlines(True), printable(source.path.name), printable(output.name)
+        )
         typer.echo("".join(lines))
     write_source(output, text, source.encoding, source.newline)
     if note:
-        typer.echo(f"{output.name} calls mhc.transform when it builds the model, because {note}.")
+        typer.echo(f"{printable(output.name)} calls mhc.transform when it builds the model, because {note}.")
     return model
 
 
@@ -76,9 +79,9 @@ def convert(
             raise UserError(f"{output} exists already. Remove it, or name another folder with -o.")
         converted = mhc.transform(source.model(), example_inputs and source.evaluate(example_inputs), **options)
         _write_checkpoint(source, converted, output)
-    typer.echo(f"{mhc.report(converted)}\nWrote {output}.")
+    typer.echo(f"{mhc.report(converted)}\nWrote {printable(output)}.")
     if emit_kernels:
-        typer.echo(f"Wrote {len(mhc.emit_kernels(converted, emit_kernels))} kernels to {emit_kernels}.")
+        typer.echo(f"Wrote {len(mhc.emit_kernels(converted, emit_kernels))} kernels to {printable(emit_kernels)}.")
 
 
 @flags.with_options()
@@ -93,6 +96,6 @@ def inspect(
     source = open_model(model, build)
     built = source.model(weights=None if isinstance(source, Source) else False)
     if not records(built):
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), source.advising(built) if isinstance(source, Source) else nullcontext():
             mhc.transform(built, example_inputs and source.evaluate(example_inputs), **options)
     typer.echo(json.dumps(mhc.report(built).to_dict(), indent=2) if as_json else str(mhc.report(built)))

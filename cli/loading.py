@@ -1,7 +1,9 @@
 """Runs a user's file, or opens a Hugging Face model, and gives back the model."""
 
 import ast
+import inspect
 import linecache
+import re
 import sys
 import tokenize
 import traceback
@@ -18,8 +20,10 @@ from torch import nn
 from mhc_compile.api import from_pretrained
 from mhc_compile.cli.discovery import candidates
 from mhc_compile.integrations.transformers_loading import model_class
+from mhc_compile.passes.capture.inputs import DidNotRun
 from mhc_compile.passes.convert_file import ModelFile
 
+_MAIN_GUARD = '`if __name__ == "__main__":`'
 LARGEST_FILE = 5 * 2**20
 MOST_PARAMETERS_TO_ALLOCATE = 500_000_000
 
@@ -29,7 +33,7 @@ class UserError(Exception):
 
 
 @contextmanager
-def running(path: Path, what: str) -> Iterator[None]:
+def running(path: Path, what: str, script_after: int | None = None) -> Iterator[None]:
     """Runs the user's code. What it prints stays out of our output, and what it raises becomes one line."""
     arguments, sys.argv = sys.argv, [str(path)]
     try:
@@ -38,7 +42,11 @@ def running(path: Path, what: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         place = f"{path.name}:{lines[-1]}" if lines else path.name
-        raise UserError(f"{place}: {what} raised {type(error).__name__}: {error}") from error
+        is_script = lines and script_after is not None and lines[0] > script_after
+        advice = (
+            f"\nIf the file is a script from line {lines[0]} on, put that part under {_MAIN_GUARD}" if is_script else ""
+        )
+        raise UserError(f"{place}: {what} raised {type(error).__name__}: {error}{advice}") from error
     finally:
         sys.argv = arguments
 
@@ -87,7 +95,8 @@ class Source:
             tree = ast.parse(text, path.name)
         except (SyntaxError, ValueError) as error:
             raise UserError(f"{path.name} is not Python source that can be read: {error}") from error
-        with running(path, "running the file"):
+        definitions = [node.end_lineno or 0 for node in tree.body if isinstance(node, ast.ClassDef)]
+        with running(path, "running the file", script_after=min(definitions, default=None)):
             source = cls(path, text, encoding, newline, _execute(path, text, "mhc_compile_input"))
         source.build = build or source._choose(candidates(tree, source.namespace))
         return source
@@ -136,6 +145,18 @@ class Source:
         if not isinstance(model, nn.Module):
             raise UserError(f"`{self.build}` gives a {type(model).__name__}, not a torch.nn.Module.")
         return model
+
+    @contextmanager
+    def advising(self, model: nn.Module) -> Iterator[None]:
+        """A model that does not run may lack a set-up call and not inputs."""
+        try:
+            yield
+        except DidNotRun as error:
+            own = [name for name in vars(type(model)) if re.match(r"set_?up|prepare|init|build|allocate", name)]
+            arguments = "..." if not own or len(inspect.signature(getattr(model, own[0])).parameters) else ""
+            call = f"model.{own[0] if own else 'set_up'}({arguments})"
+            advice = f'If it needs a set-up call first, add --build "(model := {self.build}, {call})[0]".'
+            raise UserError(f"{error}\n{advice}") from error
 
     def as_model_file(self, inputs: str | None) -> ModelFile:
         def rebuild(text: str) -> nn.Module:

@@ -3,8 +3,11 @@
 Those of `torch.distributed.pipelining`, which is slow to import, are in `scheduler/private_pipelining.py`.
 """
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,6 +24,9 @@ NAMES = [
     "torch.Tensor._version",
     "torch._C._SetExcludeDispatchKeyGuard",
     "torch._C._current_graph_task_id",
+    "torch._C._FunctionBase.apply",
+    "torch._lazy_clone",
+    "torch.autograd.function._SingleLevelFunction",
     "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx",
     "torch._inductor.compile",
     "torch._inductor.list_mode_options",
@@ -122,3 +128,46 @@ def variables_being_compiled() -> list[Any]:
 def packet_name(target: Any) -> str:
     """Such as "aten::add" for `torch.ops.aten.add`. Anything else counts as ATen's."""
     return getattr(target, "_qualified_op_name", "aten")
+
+
+def assigns(metadata: dict[str, Any]) -> bool:
+    """Whether a hook of `load_state_dict` was called under `assign=True`."""
+    return metadata.get("assign_to_params_buffers", False)
+
+
+def watch_for_writes(x: Tensor) -> None:
+    """Marks the storage as copy-on-write. With no other owner, the first write clears the mark and copies nothing."""
+    torch._lazy_clone(x.detach())
+
+
+is_unwritten = torch._C._is_cow_tensor
+"""Whether nothing has asked to write to a watched tensor's storage: not through `.data`, NumPy or a raw pointer."""
+
+
+@contextmanager
+def intercepting_functions(handle: Callable[[Any, Callable[..., Any], Any], Any]) -> Iterator[None]:
+    """This thread's calls of any `autograd.Function` go to `handle(cls, apply, args)`, which no mode is shown."""
+    base, thread = torch.autograd.function._SingleLevelFunction, threading.get_ident()
+    before = vars(base).get("apply")
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        own = partial(vars(torch._C._FunctionBase)["apply"], cls, **kwargs)
+        return handle(cls, own, args) if threading.get_ident() == thread else own(*args)
+
+    base.apply = classmethod(apply)  # type: ignore[assignment, method-assign]
+    try:
+        yield
+    finally:
+        setattr(base, "apply", before) if before else delattr(base, "apply")
+
+
+def calls_hook(caller: FrameType, callee: FrameType) -> bool:
+    """Whether `callee` is a forward hook or pre-hook that a module's call has started."""
+    hook = caller.f_locals.get("hook") if caller.f_globals is vars(nn.modules.module) else None
+    return getattr(getattr(hook, "func", hook), "__code__", None) is callee.f_code
+
+
+def storage_of(x: Any) -> Any:
+    """None for anything but a dense tensor with memory of its own."""
+    is_dense = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
+    return x.untyped_storage() if is_dense and torch._C._has_storage(x) and not in_torch_func() else None

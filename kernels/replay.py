@@ -12,7 +12,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from mhc_compile.kernels import ops
-from mhc_compile.kernels.private_torch import has_storage, in_checkpoint, version
+from mhc_compile.kernels.private_torch import (
+    has_storage,
+    in_checkpoint,
+    is_plain,
+    is_unwritten,
+    version,
+    watch_for_writes,
+)
 
 
 class History(NamedTuple):
@@ -57,11 +64,20 @@ def _stamp(x: Tensor) -> tuple[Any, ...] | None:
 def remember(x: Tensor, history: History) -> None:
     if not in_checkpoint():  # such a region drops what it saves, and must save the same tensors when it runs again
         _holder(x).mhc_history = _stamp(x), history
+        if is_plain(x):  # an edit through `.data` leaves the version as it is
+            watch_for_writes(x)
 
 
 def forget(x: Tensor) -> None:
     """Makes `x` the start of a group."""
     _holder(x).mhc_history = None, None
+
+
+def recall_if_unedited(x: Tensor) -> History:
+    """For a read, whose own kernels then count as a write."""
+    if is_plain(x) and not is_unwritten(x):
+        forget(x)
+    return recall(x)
 
 
 def recall(x: Tensor) -> History:

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_unary
 
-from mhc_compile.kernels import ops, replay
+from mhc_compile.kernels import autocast, ops, reference, replay
 from mhc_compile.kernels.engine import engine_for
+from mhc_compile.kernels.first_order import first_order
+from mhc_compile.kernels.private_torch import in_forward_mode_ad, in_torch_func
 from mhc_compile.kernels.replay import History
 from mhc_compile.kernels.spec import decode
 from mhc_compile.kernels.steps import Backward, Read, Settings
@@ -36,6 +37,11 @@ class Links(NamedTuple):
         return self.g, self.short_y if self.short_y is not None and self.short_y.dtype == y.dtype else self.y
 
 
+def _wants_reference() -> bool:
+    """`torch.func` and forward-mode AD go through the plain statement of a site, which has every derivative."""
+    return in_torch_func() or in_forward_mode_ad()
+
+
 def _differentiable_op(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes `function` one node to anything that traces it. Eager calls skip the dispatcher."""
 
@@ -53,7 +59,8 @@ def _differentiable_op(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def call(*arguments: Any) -> Any:
-        return op(*arguments) if is_compiling() or has_torch_function_unary(arguments[0]) else function(*arguments)
+        is_traced = is_compiling() or (has_torch_function_unary(arguments[0]) and not _wants_reference())
+        return op(*arguments) if is_traced else function(*arguments)
 
     return call
 
@@ -88,9 +95,9 @@ class _Read(torch.autograd.Function):
         return new, u, h, _link(x, x.dtype), _link(u, x.dtype), short_link
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_new: Any, du: Any, dh: Any, g: Any, y: Any, short_y: Any) -> Any:
-        (settings, slots, slots_before, shape), tensors = ctx.state, ctx.saved_tensors
+    @first_order
+    def backward(ctx: Any, tensors: Any, d_new: Any, du: Any, dh: Any, g: Any, y: Any, short_y: Any) -> Any:
+        settings, slots, slots_before, shape = ctx.state
         own, histories = tensors[:_OWN], tensors[_OWN:]
         du = histories[0].new_zeros(shape, dtype=settings.dtype) if du is None else du
         if short_y is not None:  # where a compiler fills in the gradient that is missing, it is zero
@@ -132,9 +139,9 @@ class _LinkedWrite(torch.autograd.Function):
         return ops.write_forward(x, [y], [h], None, text)[0]
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, g: Tensor) -> Any:
-        (y, h), g = ctx.saved_tensors, g.contiguous()
+    @first_order
+    def backward(ctx: Any, saved: Any, g: Tensor) -> Any:
+        (y, h), g = saved, g.contiguous()
         return (
             None,
             None,
@@ -151,9 +158,9 @@ class _Write(torch.autograd.Function):
         return ops.write_forward(x, [y], [h], None, text)[0]
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, g: Tensor) -> Any:
-        (x, y, h), g = ctx.saved_tensors, g.contiguous()
+    @first_order
+    def backward(ctx: Any, saved: Any, g: Tensor) -> Any:
+        (x, y, h), g = saved, g.contiguous()
         dx, dh = ops.skip_gradients(ctx.settings, g, x, y, h)
         return None, dx, ops.branch_gradient(ctx.settings, g, h), dh
 
@@ -184,18 +191,26 @@ def read(
     branch_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Opens a site on `[..., n*C]` streams. Returns the branch's input in `dtype`, the coefficients and `Links`."""
+    if _wants_reference():
+        with autocast.off_for(x):
+            u, h = reference.read(decode(text), x, phi, bias, alpha)
+            u = reference.norm(u, norm_kind, norm_eps, norm_weight, norm_bias) if norm_kind else u
+        return u.to(dtype or x.dtype), h, None, None, None  # type: ignore[return-value]
     settings = Settings(text, dtype or x.dtype, norm_kind, norm_eps)
     inputs = Read(x, None, None, phi, bias, alpha, norm_weight, norm_bias)
     if not torch.is_grad_enabled():
         opened = ops.read_forward(settings, inputs)
         return opened.u, opened.h, None, None, None  # type: ignore[return-value]
-    history = History((x,)) if x.is_inference() else replay.recall(x)
+    history = History((x,)) if x.is_inference() else replay.recall_if_unedited(x)
     return _Read.apply(_Call(settings, history, None, branch_dtype), None, None, *inputs)[1:]
 
 
 @_differentiable_op
 def write(x: Tensor, y: Tensor, h: Tensor, g_link: Tensor | None, y_link: Tensor | None, text: str) -> Tensor:
     """Closes a site. With links, `x` and `h` must be the very ones that the read took and gave."""
+    if _wants_reference():
+        with autocast.off_for(x):
+            return reference.write(decode(text), x, y, h)
     if not torch.is_grad_enabled():
         return ops.write_forward(x, [y], [h], None, text)[0]
     if not _is_linked(g_link):
@@ -230,6 +245,9 @@ def boundary(
 
     `private_links` says that nothing else has the links, so that one that is given no gradient stays without.
     """
+    if _wants_reference():
+        x = write(x, y, h, None, None, text)
+        return x, *read(x, phi, bias, alpha, text, norm_kind, norm_eps, norm_weight, norm_bias, dtype)
     single_pass = private_links and engine_for(text, x).has_single_pass(decode(text), x)
     settings = Settings(text, dtype or x.dtype, norm_kind, norm_eps, single_pass)
     if not torch.is_grad_enabled():
@@ -253,12 +271,12 @@ class _Sinkhorn(torch.autograd.Function):
         return ops.sinkhorn(text, logits, None)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return ops.sinkhorn(ctx.text, ctx.saved_tensors[0], grad), None
+    @first_order
+    def backward(ctx: Any, saved: Any, grad: Tensor) -> Any:
+        return ops.sinkhorn(ctx.text, saved[0], grad), None
 
 
 @_differentiable_op
 def sinkhorn(logits: Tensor, text: str) -> Tensor:
     """Sinkhorn of `[T, n, n]` logits."""
-    return _Sinkhorn.apply(logits, text)
+    return reference.sinkhorn(decode(text), logits) if _wants_reference() else _Sinkhorn.apply(logits, text)

@@ -12,7 +12,8 @@ from mhc_compile.runtime import moved
 from mhc_compile.runtime.assembly import start_stack
 from mhc_compile.runtime.connection import Connection, Connections
 from mhc_compile.runtime.errors import AlreadyConverted, CheckpointMismatch, UnsupportedModel
-from mhc_compile.runtime.streams import Streams
+from mhc_compile.runtime.starting import start_routing
+from mhc_compile.runtime.streams import Streams, streams_of
 from mhc_compile.runtime.training import param_groups, routing_modules, routing_parameters, warm_up_then_cosine
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from mhc_compile.diagnostics.monitoring import Monitor, monitor
     from mhc_compile.diagnostics.reporting import Report, report
     from mhc_compile.integrations.deepseek import load_deepseek, to_deepseek
+    from mhc_compile.passes.capture.inputs import InputsLike
     from mhc_compile.scheduler.costs import Hardware
     from mhc_compile.scheduler.pipeline import Pipeline
     from mhc_compile.scheduler.planning import PipelinePlan, plan_pipeline
@@ -30,6 +32,7 @@ _LAZY = {
     "diagnostics.monitoring": ["Monitor", "monitor"],
     "diagnostics.reporting": ["Report", "report"],
     "integrations.deepseek": ["load_deepseek", "to_deepseek"],
+    "passes.capture.inputs": ["InputsLike"],
     "scheduler.costs": ["Hardware"],
     "scheduler.pipeline": ["Pipeline"],
     "scheduler.planning": ["PipelinePlan", "plan_pipeline"],
@@ -41,6 +44,7 @@ __all__ = [
     "Connection",
     "Connections",
     "Hardware",
+    "InputsLike",
     "Monitor",
     "Pipeline",
     "PipelinePlan",
@@ -59,7 +63,9 @@ __all__ = [
     "report",
     "routing_modules",
     "routing_parameters",
+    "start_routing",
     "start_stack",
+    "streams_of",
     "to_deepseek",
     "transform",
     "warm_up_then_cosine",

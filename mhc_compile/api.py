@@ -12,7 +12,7 @@ from torch import nn
 from mhc_compile.integrations import transformers_loading
 from mhc_compile.integrations.transformers_saving import mark_for_saving
 from mhc_compile.kernels.triton import survey
-from mhc_compile.passes.capture.probe import Inputs
+from mhc_compile.passes.capture.inputs import Inputs
 from mhc_compile.passes.convert import convert
 from mhc_compile.runtime.connection import Connection
 from mhc_compile.runtime.options import Options
@@ -49,8 +49,8 @@ def transform(model: Model, example_inputs: Any = None, **options: Any) -> Model
         raise TypeError(f"transform has no option {unknown[0]!r}. Its options are {', '.join(known)}.")
     inputs = None if example_inputs is None else Inputs.of(example_inputs)
     settings = Options(**options)
-    convert(model, inputs, settings)
-    mark_for_saving(model, settings, inputs)
+    runs = convert(model, inputs, settings).runs
+    mark_for_saving(model, settings, runs[0].inputs if runs and inputs else None)
     return model
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from torch import fx, nn
 
 from mhc_compile.passes.capture.facts import facts
-from mhc_compile.passes.capture.probe import Inputs
+from mhc_compile.passes.capture.inputs import Inputs, InputsLike
 from mhc_compile.passes.capture.recorder import Capture
+from mhc_compile.passes.checks.original import Behaviour
 from mhc_compile.passes.detect.candidates import Site
 from mhc_compile.passes.detect.plan import Plan
 from mhc_compile.passes.source.rewrite import SourcePlan
@@ -20,10 +21,10 @@ class Conversion:
     """Each pass fills in a field or two. Only the passes from `attach` on change the model."""
 
     model: nn.Module
-    inputs: Inputs | None
+    inputs: Inputs | InputsLike | None
     options: Options
     runs: list[Capture] = field(default_factory=list)
-    """The run in eval mode, then any in train mode. A traced model has none."""
+    """The run in eval mode. A traced model has none."""
     plans: list[Plan] = field(default_factory=list)
     """One for each graph."""
     source: SourcePlan | None = None
@@ -31,6 +32,10 @@ class Conversion:
     """The path of each site's connection."""
     streams: list[str] = field(default_factory=list)
     """The path of each stack's `Streams`."""
+    originals: list[Behaviour] = field(default_factory=list)
+    """What the model did before, in eval and in train mode."""
+    checks: tuple[str, ...] = ()
+    """How the conversion has been checked, and what could not be."""
 
     @property
     def graphs(self) -> list[fx.Graph]:

@@ -2,19 +2,18 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
 
-from mhc_compile.passes import check
 from mhc_compile.passes.capture import traced
 from mhc_compile.passes.capture.facts import facts
-from mhc_compile.passes.capture.probe import Inputs, run_on_inputs
+from mhc_compile.passes.capture.inputs import Inputs, run_on_inputs, with_labels
 from mhc_compile.passes.capture.recorder import capture
+from mhc_compile.passes.checks import graph, ops, original
 from mhc_compile.passes.conversion import Conversion, dump
 from mhc_compile.passes.detect.plan import detect, record_of
 from mhc_compile.passes.graph_rewrite import rewrite_graph
@@ -27,6 +26,7 @@ from mhc_compile.runtime.groups import set_groups
 from mhc_compile.runtime.options import Options
 from mhc_compile.runtime.record import keep
 
+Result = TypeVar("Result")
 Pass = Callable[[Conversion], Conversion]
 
 
@@ -39,10 +39,14 @@ def passes_for(model: nn.Module) -> list[Pass]:
         separate_stashes,
         plan_edits,
         add_training_paths,
+        guard_unseen_code,
+        observe_original,
         attach_modules,
-        keep_record,
+        check_on_meta,
         rewrite_graphs,
         check_against_graph,
+        check_against_original,
+        keep_record,
     ]
 
 
@@ -91,7 +95,7 @@ def annotate_graph(c: Conversion) -> Conversion:
 
 
 def detect_sites(c: Conversion) -> Conversion:
-    return replace(c, plans=[detect(graph, c.options.layers) for graph in c.graphs])
+    return replace(c, plans=[detect(each, c.options.layers) for each in c.graphs])
 
 
 def separate_stashes(c: Conversion) -> Conversion:
@@ -103,17 +107,56 @@ def plan_edits(c: Conversion) -> Conversion:
     return replace(c, source=SourcePlanner(c.model, c.options.spec()).plan(c.runs[0], c.plans[0]))
 
 
+def _in_train_mode(c: Conversion, run: Callable[[Inputs], Result]) -> Result | str:
+    """Runs on the first inputs that the model takes in train mode. If it takes none, says why."""
+    failure = None
+    for attempt in with_labels(c.model, c.runs[0].inputs):
+        try:
+            return run(attempt)
+        except Exception as error:
+            failure = failure or error
+    return f"{type(failure).__name__}: {failure}".splitlines()[0].rstrip(".")
+
+
 def add_training_paths(c: Conversion) -> Conversion:
-    """Also edits the paths that run only in training, as long as they go through the same sites."""
+    """Also edits the paths that run only in training, if they go through the same sites. If not, the guards have them."""
     assert c.source is not None
-    if c.source.depends_on_training() and c.options.layers is None:
-        with suppress(Exception):  # many models need labels to train; a path that stays unseen is guarded at run time
-            run, planner = capture(c.model, c.runs[0].inputs, training=True), SourcePlanner(c.model, c.options.spec())
-            planner.plan(c.runs[0], c.plans[0])
-            both = planner.plan(run, detect(run.graph))
-            if list(both.slots.values()) == list(c.source.slots.values()):
-                return replace(c, source=replace(c.source, edits=both.edits))
-    return c
+    if not c.source.depends_on_training():
+        return c
+    run = _in_train_mode(c, lambda attempt: capture(c.model, attempt, training=True))
+    if isinstance(run, str):  # `observe_original` meets the same failure, and reports it
+        return c
+    try:
+        planner = SourcePlanner(c.model, c.options.spec())
+        first, both = planner.plan(c.runs[0], c.plans[0]), planner.plan(run, detect(run.graph, c.options.layers))
+    except (UnsupportedModel, ValueError) as error:
+        return replace(
+            c, checks=(*c.checks, f"with the paths of train mode guarded, not converted: {error}".rstrip("."))
+        )
+    is_same = both.layout() == first.layout()
+    return replace(c, source=replace(first, edits=both.edits)) if is_same else c
+
+
+def guard_unseen_code(c: Conversion) -> Conversion:
+    assert c.source is not None
+    paths = {path for node in c.graphs[0].nodes for path, _ in facts(node).scope}
+    ran = {module for path, module in c.model.named_modules() if path in paths}
+    return replace(c, source=c.source.with_guards(c.model, ran)) if c.options.streams > 1 else c
+
+
+def _is_on_meta(c: Conversion) -> bool:
+    return any(parameter.is_meta for parameter in c.model.parameters())
+
+
+def observe_original(c: Conversion) -> Conversion:
+    if _is_on_meta(c):
+        return c
+    in_eval = run_on_inputs(c.model, c.runs[0].inputs, lambda attempt: original.observe(c.model, attempt, False))
+    in_train = _in_train_mode(c, lambda attempt: original.observe(c.model, attempt, True))
+    if isinstance(in_train, str):
+        note = f"in eval mode only: in train mode the original raises {in_train}"
+        return replace(c, originals=[in_eval], checks=(*c.checks, note))
+    return replace(c, originals=[in_eval, in_train])
 
 
 def attach_modules(c: Conversion) -> Conversion:
@@ -123,13 +166,6 @@ def attach_modules(c: Conversion) -> Conversion:
         attach(model, plan, c.source, c.options) if c.source else attach_to_graph(model, plan, c.options)
     )
     return replace(c, connections=connections, streams=streams)
-
-
-def keep_record(c: Conversion) -> Conversion:
-    record = record_of(c.plans[0], c.connections, c.options)
-    set_groups(c.model, record)
-    keep(record, c.model)
-    return c
 
 
 def rewrite_graphs(c: Conversion) -> Conversion:
@@ -145,7 +181,28 @@ def recompile(c: Conversion) -> Conversion:
     return c
 
 
+def _first_site(c: Conversion) -> tuple[Any, ...]:
+    return facts(c.plans[0].sites[0].out).where or ()
+
+
+def check_on_meta(c: Conversion) -> Conversion:
+    return replace(c, checks=(*c.checks, ops.check(c.model, c.runs[0], c.plans[0]))) if _is_on_meta(c) else c
+
+
 def check_against_graph(c: Conversion) -> Conversion:
-    if not any(parameter.is_meta for parameter in c.model.parameters()):
-        check.check_against_graph(c.model, c.runs[0], facts(c.plans[0].sites[0].out).where or ())
+    if _is_on_meta(c) or not c.runs[0].can_replay:
+        return c
+    return replace(c, checks=(*c.checks, graph.check(c.model, c.runs[0], _first_site(c))))
+
+
+def check_against_original(c: Conversion) -> Conversion:
+    return replace(c, checks=(*c.checks, *(original.check(c.model, want, _first_site(c)) for want in c.originals)))
+
+
+def keep_record(c: Conversion) -> Conversion:
+    record = record_of(c.plans[0], c.connections, c.options)
+    record.checks = c.checks
+    record.left_alone += dict.fromkeys(c.source.guards.left_alone) if c.source else ()
+    set_groups(c.model, record)
+    keep(record, c.model)
     return c

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from mhc_compile.passes.capture.probe import Inputs, run_on_inputs, untouched
+from mhc_compile.passes.capture.inputs import Inputs, run_on_inputs
 from mhc_compile.passes.capture.recorder import output_tensors
-from mhc_compile.passes.check import differs, random_routing
+from mhc_compile.passes.capture.untouched import untouched
+from mhc_compile.passes.checks.graph import differs, random_routing
 from mhc_compile.passes.convert import convert
 from mhc_compile.passes.source.emit import Emitter, NotInThisFile
 from mhc_compile.passes.source.syntax import File

@@ -71,7 +71,8 @@ class _StackRewriter:
                     for copy in copies:
                         copy[node] = self.copy(node, copy)
                 if set(node.users) - inner:
-                    is_streams = (facts(node).shape or ())[-1:] == (site.width,)
+                    is_tuple = any("mhc" in user.meta and facts(user).name == "item_of" for user in node.users)
+                    is_streams = (facts(node).shape or ())[-1:] == (site.width,) and not is_tuple
                     wide[node] = (
                         self.helper("join", [copy[node] for copy in copies], x) if is_streams else copies[0][node]
                     )

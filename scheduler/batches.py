@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from mhc_compile.kernels.private_torch import tree_leaves, tree_map_only
-from mhc_compile.passes.capture.probe import Inputs
+from mhc_compile.passes.capture.inputs import Inputs
 
 
 def split(inputs: Inputs, target: Any, parts: int) -> list[tuple[Inputs, Any]]:

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from mhc_compile.kernels.private_torch import own_buffers, own_parameters, tree_flatten, tree_map_only
 from mhc_compile.passes.capture.facts import facts
-from mhc_compile.passes.capture.probe import Inputs, run_on_inputs
+from mhc_compile.passes.capture.inputs import Inputs, run_on_inputs
 from mhc_compile.passes.capture.recorder import Capture, Visit, capture
 from mhc_compile.passes.detect.candidates import reach, sources
 from mhc_compile.runtime.connection import Connection

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mhc_compile.kernels.private_torch import tree_map_only
 from mhc_compile.passes.capture.facts import facts
-from mhc_compile.passes.capture.probe import Inputs, without_cache
+from mhc_compile.passes.capture.inputs import Inputs, without_cache
 from mhc_compile.passes.convert import convert
 from mhc_compile.runtime.options import Options, check_count
 from mhc_compile.runtime.record import records

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from mhc_compile.passes.capture.facts import facts
-from mhc_compile.passes.capture.probe import Inputs, without_cache
+from mhc_compile.passes.capture.inputs import Inputs, without_cache
 from mhc_compile.passes.convert import convert
 from mhc_compile.runtime.display import format_bytes, format_table
 from mhc_compile.runtime.groups import group_size, groups, kept_bytes

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from mhc_compile.kernels import replay, site
 from mhc_compile.kernels.private_torch import own_children, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
-from mhc_compile.passes.capture.probe import Inputs
+from mhc_compile.passes.capture.inputs import Inputs
 from mhc_compile.passes.capture.recorder import main_output
 from mhc_compile.runtime.connection import Connection
 from mhc_compile.runtime.skip import Skip
@@ -93,6 +93,7 @@ def _on_stream(stream: torch.cuda.Stream) -> Callable[..., Tensor]:
         with torch.cuda.stream(stream):
             result = site.write(*arguments)
         compute.wait_stream(stream)
+        result.data_ptr()  # ends the replay's watch on it, under which the allocator would ignore the next line
         result.record_stream(compute)
         return result
 

@@ -31,8 +31,6 @@ def test_the_private_fields_and_arguments_are_still_there():
     assert [list(table) for table in tables] == [["weight", "bias"], [], []]
     assert private_torch.packet_name(torch.ops.mhc.read) == "mhc::read"
     assert "_raise_exceptions_for_missing_entries" in inspect.signature(transformers.utils.hub.cached_files).parameters
-    with pytest.raises(AttributeError):
-        transformers.LlamaConfig(**{private_transformers.READ_ONLY_KEY: "text"})
 
 
 def is_private(name):

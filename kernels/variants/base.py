@@ -35,7 +35,11 @@ class Variant(ABC):
     """
 
     def __init_subclass__(cls) -> None:
-        VARIANTS[vars(cls)["name"]] = cls()
+        if vars(cls).get("name") in (None, *VARIANTS):
+            raise TypeError(f"The variant {cls.__name__} needs a `name` of its own.")
+        if "mix" in vars(cls) and "triton_mix" not in vars(cls):  # its parent's kernels would compute another mix
+            cls.triton_mix = None
+        VARIANTS[cls.name] = cls()
 
     # Parameters
 

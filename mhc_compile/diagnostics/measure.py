@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mhc_compile.kernels.private_torch import tree_map_only
-from mhc_compile.passes.capture.probe import Inputs, guess_inputs, without_cache
+from mhc_compile.passes.capture.inputs import Inputs, guess_inputs, without_cache
 from mhc_compile.passes.capture.recorder import main_output
 
 

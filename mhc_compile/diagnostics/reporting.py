@@ -11,12 +11,14 @@ from torch import nn
 
 from mhc_compile.kernels import engine
 from mhc_compile.runtime.connection import Connection
-from mhc_compile.runtime.display import format_table
+from mhc_compile.runtime.display import format_table, printable
 from mhc_compile.runtime.groups import kept_bytes
 from mhc_compile.runtime.options import Options
 from mhc_compile.runtime.record import LeftAlone, records
-from mhc_compile.runtime.sites import LiveSite, sites_of
+from mhc_compile.runtime.sites import LiveSite, sites_of, without_numbers
 from mhc_compile.runtime.training import routing_parameters
+
+_MOST_ROWS = 12
 
 
 @dataclass
@@ -39,6 +41,8 @@ class Report:
     left_alone: list[LeftAlone]
     parameters: int
     """How many the conversion added."""
+    checks: tuple[str, ...] = ()
+    """How the conversion was checked."""
 
     @property
     def groups(self) -> list[list[ReportedSite]]:
@@ -55,6 +59,7 @@ class Report:
             "options": self.options.meaning(),
             "sites": [{key: value for key, value in site.items() if key != "connection"} for site in sites],
             "left_alone": [entry._asdict() for entry in self.left_alone],
+            "checks": list(self.checks),
             "parameters": self.parameters,
             "predicted_bytes_per_token": self.predicted_bytes(),
         }
@@ -64,15 +69,37 @@ class Report:
             (i, site.stack, site.layer, site.group, site.connection.width, site.name, _place(site), site.source)
             for i, site in enumerate(self.sites)
         ]
+        headings = ["site", "stack", "layer", "group", "width", "connection", "add", "source"]
         lines = [
-            format_table(["site", "stack", "layer", "group", "width", "connection", "add", "source"], rows),
             f"{len(self.sites)} sites, {self.options.streams} streams, {self.options.variant}; "
             f"{self.parameters:,} new parameters.",
             f"{len(self.groups)} recompute groups; predicted {self.predicted_bytes():,} more bytes kept a token.",
             *(f"Kernels: {kernels}." for kernels in dict.fromkeys(site.kernels for site in self.sites)),
+            *(f"Checked {check}." for check in self.checks),
             *(f"Left alone: {_place(entry)}: {entry.reason}." for entry in self.left_alone),
         ]
-        return "\n".join(lines)
+        return "\n".join(
+            [format_table(headings, _folded(rows) if len(rows) > _MOST_ROWS else rows), *map(printable, lines)]
+        )
+
+
+def _folded(rows: list[Any]) -> list[Any]:
+    """One row for the sites that are the same line in different layers."""
+    kinds: dict[Any, list[Any]] = {}
+    for row in rows:
+        kinds.setdefault((row[1], row[4], without_numbers(row[5]), row[6]), []).append(row)
+
+    def span(values: tuple[Any, ...]) -> str:
+        return str(values[0]) if values[0] == values[-1] else f"{values[0]}..{values[-1]}"
+
+    return [
+        (
+            *map(span, list(zip(*same, strict=True))[:5]),
+            f"{name} ({len(same)})" if len(same) > 1 else same[0][5],
+            *same[0][6:],
+        )
+        for (_, _, name, _), same in kinds.items()
+    ]
 
 
 def _place(entry: ReportedSite | LeftAlone) -> str:
@@ -105,4 +132,10 @@ def report(model: nn.Module) -> Report:
         sites.append(ReportedSite(**vars(site), kept_bytes=kept, kernels=_kernels(site.connection, dtype)))
     left_alone = [entry for record in found.values() for entry in record.left_alone]
     added = sum(parameter.numel() for _, parameter in routing_parameters(model))
-    return Report(next(iter(found.values())).options, sites, left_alone, added)
+    return Report(
+        next(iter(found.values())).options,
+        sites,
+        left_alone,
+        added,
+        tuple(dict.fromkeys(c for r in found.values() for c in r.checks)),
+    )

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mhc_compile.passes.capture.probe import Inputs
+from mhc_compile.passes.capture.inputs import Inputs
 from mhc_compile.runtime import private_transformers
 from mhc_compile.runtime.errors import CheckpointMismatch
 from mhc_compile.runtime.options import RUN_TIME, Options
+from mhc_compile.runtime.routing import Routing
 from mhc_compile.runtime.streams import check_format
 
 
@@ -28,6 +29,17 @@ def _rebuild_inputs(described: dict[str, Any], model: Any) -> Inputs:
     return Inputs(tuple(map(rebuild, described["args"])), {k: rebuild(v) for k, v in described["kwargs"].items()})
 
 
+def _options(saved: dict[str, Any], overrides: dict[str, Any], path: str | Path) -> dict[str, Any]:
+    if isinstance(saved["layers"], dict):
+        saved = saved | {"layers": slice(*saved["layers"]["slice"])}
+    before, wanted = Options(**saved), Options(**(saved | overrides))
+    if (before.meaning(), before.layers) != (wanted.meaning(), wanted.layers):
+        raise CheckpointMismatch(
+            f"{path} was saved with the options {before.changed()}, and cannot be loaded with {overrides}."
+        )
+    return saved | overrides
+
+
 def load(transform: Callable[..., Any], path: str | Path, **kwargs: Any) -> Any:
     """Loads the plain model, converts it with `transform` as it was before, and adds the routing's weights."""
     import transformers
@@ -42,14 +54,8 @@ def load(transform: Callable[..., Any], path: str | Path, **kwargs: Any) -> Any:
         raise CheckpointMismatch(f"{path} is not an mHC checkpoint. Load it with transformers, then call transform.")
     check_format(entry["format"])
     vars(config).pop(private_transformers.WEIGHTS_FILE, None)
-    options = entry["options"]
-    if isinstance(options["layers"], dict):
-        options["layers"] = slice(*options["layers"]["slice"])
-    saved, wanted = Options(**options), Options(**(options | overrides))
-    if (saved.meaning(), saved.layers) != (wanted.meaning(), wanted.layers):
-        raise CheckpointMismatch(
-            f"{path} was saved with the options {saved.changed()}, and cannot be loaded with {overrides}."
-        )
+    parts = entry.get("parts") or {"": entry}
+    options = {name: _options(part["options"], overrides, path) for name, part in parts.items()}
 
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # it would report the routing as unused
@@ -58,12 +64,15 @@ def load(transform: Callable[..., Any], path: str | Path, **kwargs: Any) -> Any:
     finally:
         transformers.logging.set_verbosity(verbosity)
     plain = set(model.state_dict())
-    transform(model, entry["inputs"] and _rebuild_inputs(entry["inputs"], model), **(options | overrides))
+    for name, part in parts.items():
+        transform(model.get_submodule(name), part["inputs"] and _rebuild_inputs(part["inputs"], model), **options[name])
+    routing = {name: module for name, module in model.named_modules() if isinstance(module, Routing)}
+    optional = {f"{name}.{key}" for name, m in routing.items() if m.may_be_absent for key in m.state_dict()}
     added = set(model.state_dict()) - plain
     if len(info["unexpected_keys"]) > len(added) or info["missing_keys"]:
         wrong = min(info["missing_keys"] or set(info["unexpected_keys"]) - added)
         raise CheckpointMismatch(f"The weights in {path} do not match the converted model, starting at {wrong}.")
-    model.load_state_dict(_read_weights(path, added, hub), strict=False)
+    model.load_state_dict(_read_weights(path, added, optional, hub), strict=False)
     return model
 
 
@@ -80,7 +89,7 @@ def model_class(config: Any) -> Any:
     return getattr(transformers, remote[0] if remote else name)
 
 
-def _read_weights(path: str | Path, keys: set[str], hub: dict[str, Any]) -> dict[str, Tensor]:
+def _read_weights(path: str | Path, keys: set[str], optional: set[str], hub: dict[str, Any]) -> dict[str, Tensor]:
     from safetensors import safe_open
     from transformers.utils import cached_file
 
@@ -97,6 +106,6 @@ def _read_weights(path: str | Path, keys: set[str], hub: dict[str, Any]) -> dict
     for file in files:
         with safe_open(file, "pt") as tensors:
             weights |= {key: tensors.get_tensor(key) for key in keys & set(tensors.keys())}
-    if missing := sorted(keys - weights.keys()):
+    if missing := sorted(keys - optional - weights.keys()):
         raise CheckpointMismatch(f"{path} has no weight {missing[0]}.")
     return weights

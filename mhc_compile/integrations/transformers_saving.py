@@ -1,18 +1,23 @@
 """`save_pretrained` for converted transformers models: the marks that keep other loaders from dropping the routing."""
 
 import json
-from functools import wraps
+import re
+import sys
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from mhc_compile.runtime import private_transformers
 from mhc_compile.runtime.classes import extend_class
 from mhc_compile.runtime.options import Options
-from mhc_compile.runtime.private_transformers import READ_ONLY_KEY, WEIGHTS_FILE
+from mhc_compile.runtime.record import records
+from mhc_compile.runtime.sites import sites_of
 from mhc_compile.runtime.streams import FORMAT_VERSION, Streams
+
+ENTRY = "mhc_entry"
 
 # transformers refuses a config whose weights file has no known ending, and quotes the name in its error.
 # So a loader that would drop the routing fails with this text, whether or not mhc_compile is installed.
@@ -55,52 +60,67 @@ def _entry(settings: Options, inputs: tuple[Any, Any] | None) -> dict[str, Any]:
     return {"format": FORMAT_VERSION, "options": options, "inputs": inputs and _describe_inputs(*inputs)}
 
 
-def _mark(folder: str | Path, entry: dict[str, Any]) -> None:
-    path = Path(folder) / "config.json"
-    config = {key: value for key, value in json.loads(path.read_bytes()).items() if key != READ_ONLY_KEY}
-    path.write_text(json.dumps(config | {"mhc": entry, WEIGHTS_FILE: REFUSAL}, indent=2) + "\n", encoding="utf-8")
+def _current_entry(model: nn.Module) -> dict[str, Any]:
+    """The entry that the conversion left, with the chosen layers numbered as they are now."""
+    entry, recorded = vars(model)[ENTRY], [site.name for record in records(model).values() for site in record.sites]
+    if entry["options"]["layers"] is None or not recorded:
+        return entry
+    sites = sites_of(model)
+    if len(sites) == len(recorded) and all(
+        site.name.endswith(name) for site, name in zip(sites, recorded, strict=True)
+    ):
+        return entry
+    layers = sorted({int(number) for site in sites for number in re.findall(r"\d+", site.block)[-1:]})
+    return entry | {"options": entry["options"] | {"layers": layers}}
 
 
-def marked_save_pretrained(cls: Any) -> dict[str, Any]:
-    """Members for the generated class of a converted model. Pickles name this function."""
-    inner = cls.save_pretrained
+def _marks(model: nn.Module) -> dict[str, Any] | None:
+    """What `config.json` must say of the routing in `model`, which may be in parts that were converted on their own."""
+    parts: dict[str, Any] = {}
+    for path, module in model.named_modules():
+        if ENTRY in vars(module) and not any(path.startswith(f"{outer}.") or not outer for outer in parts):
+            parts[path] = _current_entry(module)
+    entry = parts.get("") or {"format": FORMAT_VERSION, "parts": parts}
+    return {"mhc": entry, private_transformers.WEIGHTS_FILE: REFUSAL} if parts else None
+
+
+@cache
+def _mark_saved_folders() -> None:
+    """A module cannot know the models around it, so the one method through which they all save looks for routing."""
+    from transformers import PreTrainedModel
+
+    inner = PreTrainedModel.save_pretrained
 
     @wraps(inner)
-    def save_pretrained(self: Any, save_directory: Any, *args: Any, push_to_hub: bool = False, **kwargs: Any) -> Any:
-        if push_to_hub:
+    def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+        marks = _marks(self)
+        if marks is None:
+            return inner(self, save_directory, *args, **kwargs)
+        if kwargs.get("push_to_hub"):
             raise ValueError("Save an mHC model first, then call its push_to_hub method.")
         # Renaming the weights to an older layout would catch the routing's names too.
         result = inner(self, save_directory, *args, **kwargs | {"save_original_format": False})
-        is_main = args[0] if args else kwargs.get("is_main_process", True)
-        if Path(save_directory, "config.json").exists() and private_transformers.saves_on_this_rank(self, is_main):
-            _mark(save_directory, self.mhc_entry)
+        path, is_main = Path(save_directory, "config.json"), args[0] if args else kwargs.get("is_main_process", True)
+        if path.exists() and private_transformers.saves_on_this_rank(self, is_main):
+            path.write_text(json.dumps(json.loads(path.read_bytes()) | marks, indent=2) + "\n", encoding="utf-8")
         return result
 
-    return {"save_pretrained": save_pretrained}
+    PreTrainedModel.save_pretrained = save_pretrained
 
 
-def marked_config(cls: Any) -> dict[str, Any]:
-    """Members for the generated class of a config that a model around the converted one may save. Pickles name this."""
-    inner_save, inner_to_dict = cls.save_pretrained, cls.to_dict
-
-    def to_dict(self: Any) -> dict[str, Any]:
-        """Saved as a part of another model's config, it is out of reach. Then no config can be built from it."""
-        return inner_to_dict(self) | ({READ_ONLY_KEY: REFUSAL} if "mhc" in vars(self) else {})
-
-    @wraps(inner_save)
-    def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
-        inner_save(self, save_directory, *args, **kwargs)
-        _mark(save_directory, self.mhc)
-
-    return {"to_dict": to_dict, "save_pretrained": save_pretrained}
+def marked_save_pretrained(cls: Any) -> dict[str, Any]:
+    """An extra for a converted model's class, so that unpickling one has saves marked too. Pickles name this."""
+    _mark_saved_folders()
+    return {}
 
 
 def mark_for_saving(model: nn.Module, options: Options, inputs: tuple[Any, Any] | None) -> None:
-    """Every transformers model that holds the new routing must say so when it is saved, also one around `model`."""
-    for module in filter(private_transformers.is_model, model.modules()):
+    """Leaves on `model`, and on each transformers model in it that holds routing, how to convert it again."""
+    if "transformers.modeling_utils" not in sys.modules or isinstance(model, fx.GraphModule):
+        return
+    for module in dict.fromkeys([model, *filter(private_transformers.is_model, model.modules())]):
         if any(isinstance(part, Streams) for part in module.modules()):
-            vars(module)["mhc_entry"] = _entry(options, inputs if module is model else None)
-            extend_class(module, marked_save_pretrained)
-    if private_transformers.is_model(model) and model.base_model is model:  # a model with a head would share its config
-        vars(model.config)["mhc"] = _entry(options, None)
-        extend_class(model.config, marked_config)
+            vars(module)[ENTRY] = _entry(options, inputs if module is model else None)
+            if private_transformers.is_model(module):
+                extend_class(module, marked_save_pretrained)
+    _mark_saved_folders()

@@ -7,10 +7,13 @@ from typing import Any
 from torch import nn
 
 from mhc_compile.kernels.private_torch import own_children
+from mhc_compile.runtime.classes import extend_class
 from mhc_compile.runtime.connection import Connection, Connections
+from mhc_compile.runtime.extras import explain_width_errors
 from mhc_compile.runtime.groups import set_groups
 from mhc_compile.runtime.record import STREAMS, Record, SiteRecord, keep
 from mhc_compile.runtime.routing import Routing
+from mhc_compile.runtime.starting import protect
 from mhc_compile.runtime.streams import Streams
 
 
@@ -67,6 +70,9 @@ def start_stack(module: nn.Module, *, trunk_ops: bool = False) -> None:
         ):
             vars(child).setdefault(STREAMS, streams)  # a reference, not a child: the state dict lists it once
     streams.add_to(module, STREAMS)
-    record = Record(first.options, sites)
+    record = Record(first.options, sites, checks=("by the command that wrote its file, if one did",))
     keep(record, module)
     set_groups(module, record)
+    protect(module)
+    if type(module).forward is not nn.Module.forward:
+        extend_class(module, explain_width_errors)

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from mhc_compile.runtime.places import originals
+
 
 class Rewrite(NamedTuple):
     """The new text of a method that `owner` defines."""
@@ -45,6 +47,19 @@ def defining_class(cls: type, code: CodeType) -> type | None:
     return None
 
 
+def functions_of(owner: type, name: str) -> list[FunctionType]:
+    """The functions of that name under the method's decorators."""
+    return [way[-1] for way in _layers(vars(owner).get(_attribute(owner, name))) if way[-1].__code__.co_name == name]
+
+
+@cache
+def methods_of(cls: type) -> list[tuple[type, CodeType]]:
+    """The methods that the class and its bases define outside torch, with the class that defines each."""
+    owners = [owner for owner in cls.__mro__ if owner.__module__.partition(".")[0] not in ("torch", "builtins")]
+    plain = [(owner, name.replace(f"_{owner.__name__}__", "__")) for owner in owners for name in vars(owner)]
+    return [(owner, f.__code__) for owner, name in plain if name != "__init__" for f in functions_of(owner, name)[:1]]
+
+
 def _with_code(function: FunctionType, code: CodeType, cells: dict[str, CellType]) -> FunctionType:
     closure = tuple(cells[name] for name in code.co_freevars)
     new = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
@@ -63,6 +78,7 @@ def _compile(rewrite: Rewrite, old: CodeType) -> CodeType:
     text = f"{'if True:' if rewrite.text[0].isspace() else ''}  # {old.co_filename!r}, with mHC\n{rewrite.text}\n"
     filename = f"mhc/{rewrite.owner.__name__}.{rewrite.name}.{hashlib.sha256(text.encode()).hexdigest()[:8]}.py"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+    originals[filename] = old
     free = ", ".join(name for name in old.co_freevars if name != "__class__")
     shell: Any = ast.parse(f"def outer({free}):\n class Owner: pass")
     shell.body[0].body[0].name, shell.body[0].body[0].body = f"_{rewrite.owner.__name__}", ast.parse(text).body

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mhc_compile.kernels import autocast, site
 from mhc_compile.runtime.options import Options
+from mhc_compile.runtime.places import refusal
 from mhc_compile.runtime.routing import Routing
 from mhc_compile.runtime.skip import Skip
 
@@ -107,5 +108,5 @@ class Connections(nn.ModuleList):
     def of(self, layer: nn.Module | int) -> Any:
         position = self.by_number.get(layer) if isinstance(layer, int) else getattr(layer, self.tag, None)
         if position is None and self.otherwise is None:
-            raise KeyError("This layer has no connection: it did not run when the model was converted.")
+            raise refusal("This layer has no connection: it did not run when the model was converted.")
         return self.otherwise if position is None else self[position]

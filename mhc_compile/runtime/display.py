@@ -14,6 +14,11 @@ def figure(width: float, height: float) -> Any:
     return Figure((width, height), dpi=110, layout="constrained")
 
 
+def printable(value: object) -> str:
+    """Text whose control characters are spelt out, so that a file's name cannot drive the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
 def format_bytes(count: float) -> str:
     return filesize.decimal(int(count))
 
@@ -21,7 +26,7 @@ def format_bytes(count: float) -> str:
 def format_table(headings: list[str], rows: list[Any]) -> str:
     table = Table(*headings, box=box.ASCII2, show_edge=False, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console(width=1000, color_system=None, force_jupyter=False)
     with console.capture() as captured:
         console.print(table)

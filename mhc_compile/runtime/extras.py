@@ -4,16 +4,19 @@ import re
 import traceback
 from collections.abc import Iterator
 from functools import wraps
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mhc_compile.kernels.private_torch import own_children
+from mhc_compile.kernels.private_torch import calls_hook, own_children
 from mhc_compile.runtime.connection import Connections
-from mhc_compile.runtime.errors import UnsupportedModel
+from mhc_compile.runtime.places import is_users, originals, refusal
 from mhc_compile.runtime.routing import Routing
 from mhc_compile.runtime.streams import Streams
+
+_IN_A_HOOK = "With `streams = mhc.streams_of(module)`, `streams(x)` reads the trunk and `streams.add(x, v)` adds to it."
 
 
 def hide_routing(cls: type) -> dict[str, Any]:
@@ -39,16 +42,18 @@ def explain_width_errors(cls: Any) -> dict[str, Any]:
             return inner(self, *args, **kwargs)
         try:
             return inner(self, *args, **kwargs)
-        except RuntimeError as error:
-            numbers = set(re.findall(r"\d+", str(error))) if type(error) is RuntimeError else ()
+        except (RuntimeError, ValueError) as error:
+            numbers = set(re.findall(r"\d+", str(error))) if type(error) in (RuntimeError, ValueError) else ()
             if not any(s.count > 1 and {str(s.row), str(s.width)} <= set(numbers) for s in _stacks(self)):
                 raise
-            edited = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith("mhc/")]
-            line = edited[-1].line if edited else "forward"
-            raise UnsupportedModel(
-                f"Code that did not run during conversion met the streams: `{line}` ({error}).",
-                "Convert again, and pass transform example_inputs that take this path.",
-            ) from error
+            frames = list(traceback.walk_tb(error.__traceback__))
+            if hook := [
+                pair for caller, pair in pairwise(frames) if calls_hook(caller[0], pair[0]) and is_users(pair[0])
+            ]:
+                raise refusal(f"A hook met the streams: `{{line}}` ({error}).", _IN_A_HOOK, hook) from error
+            edited = [pair for pair in frames if pair[0].f_code.co_filename in originals] or frames
+            cause = f"Code that did not run during conversion met the streams: `{{line}}` ({error})."
+            raise refusal(cause, frames=edited[::-1]) from error
 
     return {"forward": forward}
 

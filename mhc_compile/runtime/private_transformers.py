@@ -7,14 +7,10 @@ NAMES = [
     "transformers.PreTrainedModel._init_weights",
     "transformers.PreTrainedModel.can_record_outputs",
     "transformers.PreTrainedModel.should_save_on_this_rank",
-    "transformers.PreTrainedConfig.use_return_dict",
 ]
 
 WEIGHTS_FILE = "transformers_weights"
 """A key of `config.json` that names the file of the weights. `save_pretrained` drops it."""
-
-READ_ONLY_KEY = "use_return_dict"
-"""No config can be built from a dict that has this key, wherever in `config.json` that dict lies."""
 
 
 def is_model(module: Any) -> bool:
@@ -35,3 +31,8 @@ def file_if_present(path: Any, name: str, **hub: Any) -> str | None:
     from transformers.utils import cached_file
 
     return cached_file(path, name, _raise_exceptions_for_missing_entries=False, **hub)
+
+
+def was_loaded(parameter: Any) -> bool:
+    """Whether `from_pretrained` found the parameter in the checkpoint."""
+    return getattr(parameter, "_is_hf_initialized", False)

@@ -40,6 +40,8 @@ class Record:
     sites: list[SiteRecord]
     """In execution order. A connection that is used at several depths appears once for each."""
     left_alone: list[LeftAlone] = field(default_factory=list)
+    checks: tuple[str, ...] = ()
+    """How the conversion was checked, and what could not be."""
 
 
 def keep(record: Record, model: nn.Module) -> None:

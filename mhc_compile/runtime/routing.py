@@ -1,6 +1,6 @@
 """The base of the modules that a conversion adds. Their parameters never drop below fp32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mhc_compile.kernels.private_torch import own_parameters
 from mhc_compile.kernels.spec import routing_dtype
 from mhc_compile.kernels.variants.base import START_ALPHA
+from mhc_compile.runtime import private_transformers
 from mhc_compile.runtime.options import Options
 
 _NAMES = ("phi", "bias", "alpha")
@@ -18,6 +19,12 @@ class Routing(nn.Module):
     phi: nn.Parameter | None
     bias: nn.Parameter
     alpha: nn.Parameter | None
+    loaded = False
+    """Whether it has taken values from a checkpoint."""
+    may_be_absent = False
+    """Whether format 1 had no site here. At its starting values such a site changes nothing."""
+    _unset: frozenset[str] = frozenset()
+    """The parameters that a loader has taken off the meta device, perhaps without giving them values."""
 
     def __init__(self, width: int, options: Options, dtype: torch.dtype | None) -> None:
         super().__init__()
@@ -43,44 +50,80 @@ class Routing(nn.Module):
         """The starting value of `bias`."""
         raise NotImplementedError
 
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, names: Iterable[str] = _NAMES) -> None:
         """Sets the values at which the model computes exactly what it did before."""
-        if self.bias is not None:
-            self.fill("bias", self.start())
-        if self.phi is not None and self.alpha is not None:
-            self.phi.zero_()
-            self.alpha.fill_(START_ALPHA)
+        for name in names:
+            if getattr(self, name) is not None:
+                value = (
+                    self.start()
+                    if name == "bias"
+                    else torch.tensor(START_ALPHA * (name == "alpha"), dtype=torch.float64, device="cpu")
+                )
+                self.fill(name, value)
+
+    def keep(self) -> Callable[[], None]:
+        """Returns a function that restores the present values. Memory that a loader left unset gets starting values."""
+        self.reset_parameters(
+            [name for name in self._unset if not private_transformers.was_loaded(getattr(self, name))]
+        )
+        self._unset = frozenset()
+        saved = [(x, x.detach().clone()) for x in self.parameters(recurse=False) if not x.is_meta]
+
+        def restore() -> None:
+            for parameter, values in saved:
+                parameter.detach().copy_(values)
+
+        return restore
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        """`model.apply(initialise)` leaves the routing's values as they are."""
+        restore = self.keep()
+        super().apply(fn)
+        restore()
+        return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def keep_precision(tensor: Tensor) -> Tensor:
+        def keeping_values(tensor: Tensor) -> Tensor:
             result = fn(tensor)
             wanted = routing_dtype(result.dtype)
-            return result if result.dtype == wanted else tensor.to(result.device, wanted)
+            if tensor.is_meta or result is tensor:
+                return result.to(wanted)
+            return tensor.to(result.device, wanted)  # neither rounded nor, under `to_empty`, dropped
 
         if self.options.stream_dtype is not None:
             self.model_dtype = fn(torch.empty(0, dtype=self.model_dtype, device="cpu")).dtype
-        return super()._apply(keep_precision, recurse)
+        without_values = [name for name, parameter in self.named_parameters(recurse=False) if parameter.is_meta]
+        super()._apply(keeping_values, recurse)
+        self.reset_parameters(name for name in without_values if not getattr(self, name).is_meta)
+        return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        for key in (prefix + name for name in own_parameters(self)):
-            if key in state_dict:  # with assign=True the saved dtype would become ours
-                state_dict[key] = state_dict[key].to(routing_dtype(state_dict[key].dtype))
+        given = [name for name in own_parameters(self) if prefix + name in state_dict]
+        for key in (prefix + name for name in given):  # with assign=True the saved dtype would become ours
+            state_dict[key] = state_dict[key].to(routing_dtype(state_dict[key].dtype))
+        if self.may_be_absent and not given:
+            state_dict.update(self.named_parameters(prefix.removesuffix("."), recurse=False))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self.loaded, self._unset = self.loaded or bool(given), self._unset - set(given)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, nn.Parameter) and hasattr(value, "full_tensor"):
-            self.__dict__.setdefault("_shards", {})[name] = value
+        if isinstance(value, nn.Parameter):
+            if hasattr(value, "full_tensor"):
+                self.__dict__.setdefault("_shards", {})[name] = value
+            if getattr(getattr(self, name, None), "is_meta", False) and not value.is_meta:
+                self._unset |= {name}
         super().__setattr__(name, value)
 
     def fill(self, name: str, values: Tensor) -> None:
         """Sets a parameter, whole or sharded, to `values`."""
         parameter = getattr(self, name)
-        values = values.to(parameter.device, parameter.dtype)
+        values = values.to(parameter.device, parameter.dtype).expand(parameter.shape)
         if hasattr(parameter, "full_tensor"):
             from torch.distributed.tensor import distribute_tensor
 
-            values = distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None)
+            values = distribute_tensor(
+                values.contiguous(), parameter.device_mesh, parameter.placements, src_data_rank=None
+            )
         parameter.detach().copy_(values)
 
     def exact(self, streams: Tensor) -> list[Any]:

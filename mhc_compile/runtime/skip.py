@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mhc_compile.kernels import site
-from mhc_compile.runtime.errors import UnsupportedModel
+from mhc_compile.runtime.places import refusal
 
 Number = int | float
 _UNLINKED = site.Links()
@@ -64,7 +64,7 @@ class Skip:
         if self.h is None:
             return self.streams + y
         if origin.read_with_grad != torch.is_grad_enabled():
-            raise UnsupportedModel(
+            raise refusal(
                 "A residual site was opened on one side of a reentrant checkpoint and closed on the other.",
                 "Checkpoint with use_reentrant=False.",
             )
@@ -83,10 +83,15 @@ class Skip:
     def check_written(self) -> None:
         """Guards a write that is under a condition: without it the other streams would be lost."""
         if not self.written:
-            raise UnsupportedModel(
+            raise refusal(
                 "The model took a path on which a residual site is not closed as it was during conversion.",
                 "Pass transform example_inputs that take this path, or move the whole branch under the condition.",
             )
+
+    def check_holds(self, value: Any) -> None:
+        """Guards a variable that held the site's input during conversion, and that other paths may assign."""
+        if value is not self.source and value is not self.u and value is not self:
+            raise refusal("On this path the residual site adds to another tensor than its branch's input: `{line}`.")
 
     def _derive(self, streams: Tensor, u: Tensor | None = None) -> "Skip":
         links = self.links if streams is self.streams else _UNLINKED
@@ -165,9 +170,19 @@ class Skip:
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
+    def _unsupported(self, *_: Any) -> Any:
+        raise refusal("The skip path of a residual site is used as it was not during conversion: `{line}`.")
+
+    __neg__ = __pow__ = __getitem__ = __setitem__ = __matmul__ = __rsub__ = __rtruediv__ = _unsupported
+
+    def __getattr__(self, name: str) -> Any:
+        if hasattr(Tensor, name) and not name.startswith("_"):
+            return self._unsupported()
+        raise AttributeError(name)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, (first, *rest) = kwargs or {}, args
+        kwargs, (first, *rest) = kwargs or {}, args or [None]
         if func in _ADDS:
             if isinstance(first, Skip):
                 return first.add(*rest, **kwargs)
@@ -180,7 +195,7 @@ class Skip:
             )
         if func in _TAKE_SHAPE_OR_DTYPE:
             return func(first, rest[0].u.to(rest[0].dtype))
-        raise UnsupportedModel(
+        raise refusal(
             f"The skip path of a residual site reached `{func.__name__}`, which it did not during conversion.",
             "Pass transform example_inputs that take this path.",
         )

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from mhc_compile.kernels.private_torch import packet_name
+from mhc_compile.passes.capture.unrecorded import FUNCTION, KERNEL
 
 
 def _names(text: str) -> frozenset[str]:
@@ -101,22 +102,30 @@ def describe(
         found.shape = tuple(size if isinstance(size, int) else size.node.hint for size in value.shape)
         found.dtype, found.device = value.dtype, value.device
         found.dense_rows = value.layout != torch.strided or value.ndim == 0 or value.stride(-1) == 1
-    sources = [facts(source) for source in inputs if facts(source).shape is not None]
-    weights = [source for source in sources if source.weight]
+    node.meta["mhc"] = found
+    if found.inputs or not weight:
+        classify(node)
+    return found
+
+
+def classify(node: Node) -> None:
+    """Sets, from its inputs, whether the node is a weight or a matmul."""
+    found = facts(node)
+    sources = [facts(source) for source in found.inputs if facts(source).shape is not None]
+    weights, found.weight = [source for source in sources if source.weight], None
     if weights and all(source.weight or source.scalar or not source.floating for source in sources):
         # An embedding look-up makes activations; picking one expert's matrix does not.
-        found.weight = None if name == "embedding" else weights[0].weight
-    elif name in MATMULS or _is_foreign_matmul(node, weights):
+        found.weight = None if found.name == "embedding" else weights[0].weight
+    elif found.name in MATMULS or _is_foreign_matmul(node, weights):
         matrices = [source for source in weights if len(source.shape or ()) > 1]
         found.matmul, found.learned = True, matrices[0].weight if matrices else None
-    node.meta["mhc"] = found
-    return found
 
 
 def _is_foreign_matmul(node: Node, weights: list[Facts]) -> bool:
     """A custom op that takes a weight matrix, such as a quantised linear layer."""
     namespace = getattr(node.target, "namespace", None) or packet_name(node.target)
-    return not namespace.startswith(("aten", "prims")) and any(len(weight.shape or ()) > 1 for weight in weights)
+    is_foreign = facts(node).name in (FUNCTION, KERNEL) or not namespace.startswith(("aten", "prims"))
+    return is_foreign and any(len(weight.shape or ()) > 1 for weight in weights)
 
 
 def readers(node: Node) -> list[Node]:

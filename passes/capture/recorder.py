@@ -1,23 +1,35 @@
 """Records one eager run of a model as an `fx.Graph`, with the Python frames around each op."""
 
 import operator
+import re
 import sys
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, fx, nn
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
-from mhc_compile.kernels.private_torch import in_torch_func, tree_leaves, tree_map, version, view_base
-from mhc_compile.passes.capture.facts import Facts, describe, op_name
+from mhc_compile.kernels.private_torch import (
+    in_torch_func,
+    intercepting_functions,
+    storage_of,
+    tree_leaves,
+    tree_map,
+    version,
+)
+from mhc_compile.passes.capture.facts import Facts, describe, facts, op_name
 from mhc_compile.passes.capture.frames import CallStack, Step
-from mhc_compile.passes.capture.probe import Inputs, untouched
+from mhc_compile.passes.capture.inputs import Inputs
 from mhc_compile.passes.capture.standins import StandIns
+from mhc_compile.passes.capture.unrecorded import FUNCTION, KERNEL, as_one_op, raw_kernel
+from mhc_compile.passes.capture.untouched import untouched
 from mhc_compile.runtime.skip import Skip
 
+_BLANK = re.compile(r"(new_)?(empty|zeros)(_like|_strided)?")
 _ASKS_WIDTH = frozenset(["shape", "size", "numel", "stride"])
 _ASKS_OTHER = frozenset(["dtype", "device", "dim", "ndim", "requires_grad", "is_nested", "is_floating_point"])
 
@@ -43,6 +55,8 @@ class Capture:
     decisions: list[tuple[Any, Any]]
     """The discrete results that depend on float values, such as which experts a token goes to."""
     visits: list[Visit]
+    can_replay: bool
+    """False if the model launched a kernel of its own, which the graph cannot."""
 
 
 def step_of(node: Node) -> Step:
@@ -75,6 +89,11 @@ class _Recorder(TorchFunctionMode):
         self.peeks: dict[Node, list[Step]] = {}
         self.decisions: list[tuple[Any, Any]] = []
         self.visits: list[Visit] = []
+        self.aliases: WeakKeyDictionary[Any, list[weakref.ref[Tensor]]] = WeakKeyDictionary()
+        """The recorded tensors on each storage."""
+        self.pointers: list[tuple[Tensor, Step | None]] = []
+        """The tensors whose addresses have been asked for since the last op."""
+        self.can_replay = True
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self.visits.append(Visit(module, self.count, [self.known(leaf) for leaf in tree_leaves((args, kwargs))]))
@@ -90,6 +109,8 @@ class _Recorder(TorchFunctionMode):
         return node if reference and reference() is tensor else None
 
     def bind(self, tensor: Tensor, node: Node) -> None:
+        if self.node_of(tensor) is None and (storage := storage_of(tensor)) is not None:
+            self.aliases.setdefault(storage, []).append(weakref.ref(tensor))
         self.nodes[id(tensor)] = weakref.ref(tensor), node
 
     def add(self, target: Any, args: Any, kwargs: Any, value: Any, step: Step | None, name: str) -> tuple[Node, Facts]:
@@ -126,6 +147,11 @@ class _Recorder(TorchFunctionMode):
                 self.peeks.setdefault(node, []).append(step)
             return func(*args, **kwargs)
 
+        if name == "data_ptr":
+            self.pointers.append((args[0], self.step()))
+            return func(*args, **kwargs)
+        self.add_raw_kernel()
+
         node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), self.argument)
         step = self.step()
         subject = kwargs.get("out", args[0] if args else None)
@@ -134,10 +160,12 @@ class _Recorder(TorchFunctionMode):
         result = self.standins.run(func, name, args, kwargs, node_args, node_kwargs)
         mutated = tracked and version(subject) != before
         if key := decision_key(name, args, result):
-            self.decisions.append((key, fx.node.map_aggregate(result, _snapshot)))
+            self.decisions.append((key, fx.node.map_aggregate(result, copied)))
 
-        idle = result is subject and tracked and not mutated and name not in ("requires_grad", "detach")
-        if idle:  # a tensor of its own keeps the aliases of the input apart from those of the result
+        idle = result is subject and tracked and not mutated and name not in ("requires_grad", "detach", FUNCTION)
+        if idle or (
+            name == FUNCTION and result is subject and not mutated
+        ):  # a tensor of its own keeps the aliases of the input apart from those of the result
             result = subject.view_as(subject)
         if mutated:
             self.add_mutation(func, node_args, node_kwargs, subject, result, step, name)
@@ -158,13 +186,24 @@ class _Recorder(TorchFunctionMode):
     ) -> None:
         node, _ = self.add(func if result is subject else _InPlace(func), args, kwargs, subject, step, name)
         node.meta["mutates"] = True
-        base = view_base(subject)
-        if base is not None and (base_node := self.node_of(base)):
-            self.add(after, (base_node, node), {}, base, step, "after")
+        storage = storage_of(subject)
+        for alias in [] if storage is None else [reference() for reference in self.aliases.get(storage, ())]:
+            if alias is not None and alias is not subject and (before := self.node_of(alias)):
+                self.add(after, (before, node), {}, alias, step, "after")
+
+    def add_raw_kernel(self) -> None:
+        """A kernel that was given addresses is taken to have filled the blank tensors from the others."""
+        nodes = {self.argument(tensor): (tensor, step) for tensor, step in self.pointers}
+        self.pointers = []
+        blank = [node for node in nodes if _BLANK.fullmatch(facts(node).name)]
+        operands = [node for node in nodes if node not in blank]
+        for node in blank if operands else ():
+            self.add(raw_kernel, (node, *operands), {}, *nodes[node], KERNEL)
+            self.can_replay = False
 
 
-def _snapshot(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value
+def copied(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
 
 
 class _InPlace:
@@ -196,13 +235,14 @@ def capture(model: nn.Module, inputs: Inputs, training: bool = False, watch: Ite
     for original, copy in zip(tree_leaves(inputs), tree_leaves(copies), strict=True):
         if isinstance(copy, Tensor):
             recorder.argument(copy).meta.update(value=original, is_input=True)
-    with untouched(model, training), recorder:  # which also removes the hooks
+    with untouched(model, training), intercepting_functions(as_one_op), recorder:  # which also removes the hooks
         for module in watch:
             module.register_forward_pre_hook(recorder.enter, with_kwargs=True)
             module.register_forward_hook(recorder.leave)
         output = model(*copies.args, **copies.kwargs)
+    recorder.add_raw_kernel()
     recorder.stack.close(0, recorder.count)
     recorder.add(
         "output", ([recorder.argument(tensor) for tensor in output_tensors(output)],), {}, None, None, "output"
     )
-    return Capture(recorder.graph, inputs, recorder.peeks, recorder.decisions, recorder.visits)
+    return Capture(recorder.graph, inputs, recorder.peeks, recorder.decisions, recorder.visits, recorder.can_replay)

@@ -9,7 +9,8 @@ from torch import fx, nn
 from torch.fx import Node
 
 from mhc_compile.passes.capture.facts import describe, op_name
-from mhc_compile.passes.capture.probe import Inputs, untouched
+from mhc_compile.passes.capture.inputs import Inputs
+from mhc_compile.passes.capture.untouched import untouched
 
 
 def _scope(node: Node, calls: dict[str, int]) -> tuple[tuple[str, int], ...]:

@@ -26,6 +26,8 @@ class Site:
     layer: int = 0
     block: str = ""
     """The path of the repeated module that it belongs to."""
+    on_weights: bool = False
+    """Whether its input derives from a learned query and no activation."""
 
     @property
     def out(self) -> Node:
@@ -92,7 +94,7 @@ def between(first: Node, lasts: Iterable[Node], allowed: Callable[[Node], bool] 
     return reach(readers(first), readers, behind.__contains__)
 
 
-def _weight_between(x: Node, term: Node) -> str | None:
+def weight_between(x: Node, term: Node) -> str | None:
     """The weight of a learned matmul on some path from `x` to `term`."""
     start, seen = facts(x).index, set()
     stack: list[tuple[Node, str | None]] = [(term, None)]
@@ -139,7 +141,7 @@ def _site_ending_at(add: Node) -> Site | None:
         skip = path[-2] if len(path) > 1 else x
         if len(readers(x)) > 1:
             for term in sources(add):
-                if term is not skip and (weight := _weight_between(x, term)):
+                if term is not skip and (weight := weight_between(x, term)):
                     return Site(x, path, weight)
         elif len(path) < _LONGEST_SKIP_PATH:
             for source in _skip_sources(x):

@@ -21,8 +21,9 @@ from mhc_compile.passes.detect.candidates import (
     reach,
     sources,
 )
-from mhc_compile.passes.detect.places import call_of, is_inside, module_of, number_layers, without_numbers
+from mhc_compile.passes.detect.places import call_of, is_inside, module_of, number_layers
 from mhc_compile.runtime.record import LeftAlone
+from mhc_compile.runtime.sites import without_numbers
 
 
 class Detector:

@@ -14,10 +14,6 @@ def module_of(node: Node) -> str:
     return facts(node).scope[-1][0] if facts(node).scope else ""
 
 
-def without_numbers(path: str) -> str:
-    return re.sub(r"\d+", "*", path)
-
-
 def _common_start(sequences: list[Any]) -> list[Any]:
     return [items[0] for items in takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False))]
 

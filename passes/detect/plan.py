@@ -11,10 +11,12 @@ from torch.fx import Node
 from mhc_compile.passes.capture.facts import ADDS, NORMS, facts, readers
 from mhc_compile.passes.detect.candidates import Site, Stack, between, in_order, is_plain, reach, sources
 from mhc_compile.passes.detect.chains import Detector
-from mhc_compile.passes.detect.places import call_of, is_inside, module_of, number_layers, without_numbers
+from mhc_compile.passes.detect.lookalikes import blends, free_learned_trunks
+from mhc_compile.passes.detect.places import call_of, is_inside, module_of, number_layers
 from mhc_compile.runtime.errors import AlreadyConverted, UnsupportedModel
 from mhc_compile.runtime.options import Options
 from mhc_compile.runtime.record import LeftAlone, Record, SiteRecord
+from mhc_compile.runtime.sites import without_numbers
 
 
 @dataclass
@@ -40,6 +42,21 @@ def _tail(site: Site, belongs: Any) -> list[Node]:
     return in_order(between(site.out, leaving[-1:], nearby.__contains__))
 
 
+def _leave_out_what_all_layers_share(stack: Stack) -> None:
+    """A mask that is made from the stack's input before the loop is no part of the first site's branch."""
+    first, end = stack[0], facts(stack[0].out).index
+    repeated = {(facts(node).name, facts(node).where) for site in stack[1:] for node in site.branch}
+
+    def is_its_own(node: Node) -> bool:
+        return node in first.branch and (facts(node).name, facts(node).where) not in repeated
+
+    for user in list(filter(is_its_own, readers(first.x))):
+        made = reach([user], readers, is_its_own)
+        is_shared = any(facts(later).index > end for node in made for later in readers(node))
+        if len(stack) > 1 and is_shared and not any(facts(node).learned for node in made):
+            first.branch -= made
+
+
 def _complete(stack: Stack) -> None:
     number_layers(stack)
     for site, following in pairwise(stack):
@@ -49,6 +66,7 @@ def _complete(stack: Stack) -> None:
     last.trunk = _tail(
         last, lambda n: _signature(n) in known or ((alone or len(stack) == 1) and is_inside(n, last.block))
     )
+    _leave_out_what_all_layers_share(stack)
     for site in stack:
         ordered = in_order(site.branch)
         site.weight = next(facts(node).learned for node in ordered if facts(node).learned) or site.weight
@@ -105,6 +123,7 @@ def detect(graph: fx.Graph, layers: Iterable[int] | slice | None = None) -> Plan
         raise AlreadyConverted(
             "This model has hyper-connections of its own.", "Use it as it is.", *facts(own).where or ()
         )
+    freed = free_learned_trunks(detector.nodes)
     stacks = detector.stacks()
     if not stacks and not detector.left_alone:
         _count_norms_as_layers(detector.nodes)
@@ -112,6 +131,12 @@ def detect(graph: fx.Graph, layers: Iterable[int] | slice | None = None) -> Plan
     for stack in stacks:
         _complete(stack)
     found = [site for stack in stacks for site in stack]
+    for site in found:
+        site.on_weights = site.x in freed
+    listed = {(entry.file, entry.line) for entry in detector.left_alone}
+    for node in blends(detector.nodes, {node for site in found for node in site.path}):
+        if (where := facts(node).where or (None, None)) not in listed:
+            detector.left_alone[LeftAlone(*where, "joins a value with its branch, but not as `x + F(x)`")] = None
     if layers is not None and stacks:
         count = max(site.layer for stack in stacks for site in stack) + 1
         stacks = [run for stack in stacks for run in _select(stack, layers, detector)]

@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import fx, nn
 from torch.fx import Node
 
 from mhc_compile.passes.capture.facts import facts
-from mhc_compile.passes.capture.probe import attribute_snapshot
+from mhc_compile.passes.capture.untouched import snapshot
 from mhc_compile.passes.detect.candidates import Site
 from mhc_compile.passes.detect.places import module_of
 from mhc_compile.passes.detect.plan import Plan
@@ -19,12 +20,13 @@ from mhc_compile.runtime.classes import generated_class, swap_class
 from mhc_compile.runtime.connection import Connection, Connections
 from mhc_compile.runtime.options import Options
 from mhc_compile.runtime.record import STREAMS
+from mhc_compile.runtime.starting import protect
 from mhc_compile.runtime.streams import Streams
 
 
 @contextmanager
 def rolled_back_on_error(model: nn.Module) -> Iterator[None]:
-    classes, restore = {module: type(module) for module in model.modules()}, attribute_snapshot(model)
+    classes, restore = {module: type(module) for module in model.modules()}, snapshot(model)
     try:
         yield
     except BaseException:
@@ -58,13 +60,20 @@ def attach(model: nn.Module, plan: Plan, source: SourcePlan, options: Options) -
         for index, site in enumerate(stack):
             if (slot := source.slots[site]) not in connections:
                 connections[slot] = build(Connection, site.x, options, slot.module.training, index=index)
+                connections[slot].may_be_absent = site.on_weights
         if id(home) not in streams:
             streams[id(home)] = build(Streams, stack[-1].end, options, home.module.training)
             streams[id(home)].add_to(home.module, home.name)
             for user in home.users - {home.module}:
                 vars(user)[home.name] = streams[id(home)]  # a reference, not a child: the state dict lists it once
             if home.exit is not None:
-                home.exit.register_forward_hook(streams[id(home)].collapse_output, prepend=True)
+                keys = [path[0] for path in source.guards.returns.get(home.exit, ()) if len(path) == 1] or None
+                home.exit.register_forward_hook(partial(streams[id(home)].collapse_output, at=keys), prepend=True)
+            hooks = dict.fromkeys(source.guards.never_ran.items(), streams[id(home)].refuse_input)
+            hooks |= dict.fromkeys(source.guards.left_plain.items(), streams[id(home)].collapse_input)
+            for (layer, caller), hook in hooks.items():
+                if caller is home.module or caller in home.blocks:
+                    layer.register_forward_pre_hook(hook, prepend=True)
             if type(home.module).forward is not nn.Module.forward:
                 more[home.module][extras.explain_width_errors] = None
 
@@ -96,6 +105,7 @@ def attach(model: nn.Module, plan: Plan, source: SourcePlan, options: Options) -
         leave_fast_paths(module)
         cls: Any = type(module)
         swap_class(module, generated_class(cls, rewrites.get(module, ()), tuple(more.get(module, ()))))
+    protect(model)
     site_paths = {site: paths[connections[source.slots[site]]] for site in plan.sites}
     return site_paths, [paths[streams[id(home)]] for home in source.homes]
 

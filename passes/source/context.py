@@ -1,19 +1,22 @@
 """Connects recorded steps to their syntax, and collects the edits for each module."""
 
 import ast
+import linecache
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import NamedTuple
 
 from torch import nn
 from torch.fx import Node
 
 from mhc_compile.passes.capture.frames import Call, Step
+from mhc_compile.passes.source.loaded import is_loaded
+from mhc_compile.passes.source.seen import Seen
 from mhc_compile.passes.source.syntax import Edit, File, Span, load_file
-from mhc_compile.runtime.classes import defining_class
+from mhc_compile.runtime.classes import defining_class, functions_of
 from mhc_compile.runtime.errors import UnsupportedModel
 
 TRACE_IT = "Trace the model with torch.export or torch.fx.symbolic_trace, and transform the result."
@@ -32,6 +35,9 @@ class Method(NamedTuple):
     def self_name(self) -> str:
         return self.code.co_varnames[0]
 
+    def functions(self) -> list[FunctionType]:
+        return functions_of(self.owner, self.code.co_name)
+
     @property
     def span(self) -> Span:
         """Its whole lines, without the decorators."""
@@ -44,16 +50,35 @@ class Context:
     edits: dict[Method, set[Edit]] = field(default_factory=lambda: defaultdict(set))
     avoided: set[CodeType] = field(default_factory=set)
     """Helpers that cannot hold a read, because they cannot tell their callers' sites apart."""
+    seen: dict[Method, Seen] = field(default_factory=lambda: defaultdict(Seen))
+    stale: set[CodeType] = field(default_factory=set)
+    """Code whose file has changed since it was loaded."""
 
     def __post_init__(self) -> None:
-        self.file = cache(load_file)
+        self.file, self._trees = cache(load_file), dict[CodeType, tuple[File, ast.FunctionDef] | None]()
         self._defining_class: Callable[[type, CodeType], type | None] = cache(defining_class)
         self._unparse = cache(ast.unparse)
 
     def tree(self, code: CodeType) -> tuple[File, ast.FunctionDef] | None:
+        """The syntax of a function, unless there is none that matches its code."""
+        if code not in self._trees:
+            self._trees[code] = self._matching(code)
+            if self._trees[code] is None and self.file(code.co_filename) and code.co_name.isidentifier():
+                linecache.checkcache(code.co_filename)  # its module may have been loaded again
+                self.file.cache_clear()
+                self._trees[code] = self._matching(code)
+                self.stale |= set() if self._trees[code] else {code}
+        return self._trees[code]
+
+    def _matching(self, code: CodeType) -> tuple[File, ast.FunctionDef] | None:
         file = self.file(code.co_filename)
         tree = file.function(code) if file else None
-        return (file, tree) if file and tree else None
+        return (file, tree) if file and tree and is_loaded(file, tree, code) else None
+
+    def check_current(self, step: Step) -> None:
+        if not self.tree(step.call.code) and step.call.code in self.stale:
+            cause = f"The source of `{step.call.code.co_qualname}` differs from the code that is loaded."
+            raise refusal(step, cause, "If its file was edited, import it again. Otherwise: " + TRACE_IT)
 
     def method(self, call: Call) -> Method | None:
         """The method whose text holds this call's code, if it can be edited."""
@@ -69,6 +94,7 @@ class Context:
     def syntax(self, step: Step) -> ast.AST:
         found = self.tree(step.call.code)
         if found is None:
+            self.check_current(step)
             raise refusal(step, f"The source of `{step.call.code.co_name}` is not available.", TRACE_IT)
         return found[0].node_at(found[1], step.position)
 

@@ -1,13 +1,19 @@
 """Makes an expression on the trunk apply to each stream."""
 
 import ast
+from pathlib import Path
 
+import torch
 from torch.fx import Node
 
 from mhc_compile.passes.capture.facts import NORMS, POINTWISE, RANDOM, REDUCTIONS, RESHAPES, facts
 from mhc_compile.passes.capture.frames import Step
+from mhc_compile.passes.capture.recorder import step_of
 from mhc_compile.passes.source.context import Context, Method, refusal
 from mhc_compile.passes.source.syntax import SYMBOLS, Edit, File, Order, Span
+
+_TORCH = str(Path(torch.__file__).parent)
+_CHOICES = (ast.If, ast.IfExp, ast.BoolOp, ast.For, ast.While, ast.Match, ast.Try)
 
 
 def _shortcut(ops: list[Node], wide: set[Node]) -> str | None:
@@ -16,7 +22,7 @@ def _shortcut(ops: list[Node], wide: set[Node]) -> str | None:
     others = [facts(source) for node in ops for source in facts(node).inputs if source not in wide]
     if kinds & RANDOM:
         return "random"
-    if kinds <= POINTWISE and all(other.scalar for other in others):
+    if kinds <= POINTWISE | {"detach", "data", "after"} and all(other.scalar for other in others):
         return None
     if kinds <= RESHAPES | {"contiguous"}:
         return "reshape"
@@ -31,8 +37,22 @@ def _shortcut(ops: list[Node], wide: set[Node]) -> str | None:
     return "rows" if kinds <= POINTWISE | NORMS | REDUCTIONS and reduces_rows and by_channel else "loop"
 
 
-def mode(ops: list[Node], wide: set[Node], width: int, edit_everything: bool) -> str | None:
+def _may_differ(context: Context, step: Step, ops: list[Node]) -> bool:
+    """Whether the expression may run other ops another time: it, or code that it calls, chooses or counts."""
+    calls = {inner.call for node in ops for inner in step_of(node).ancestry() if step.call in inner.call.ancestry()}
+    codes = {call.code for call in calls - {step.call} if not call.code.co_filename.startswith(_TORCH)}
+    trees = [found[1] if (found := context.tree(code)) else ast.If() for code in codes]
+    trees += [context.syntax(step)] if context.tree(step.call.code) else []
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    return any(isinstance(node, _CHOICES) or getattr(node, "attr", "") in ("numel", "nbytes") for node in nodes)
+
+
+def mode(
+    context: Context, step: Step, ops: list[Node], wide: set[Node], width: int, edit_everything: bool
+) -> str | None:
     """The `how` of `Streams.each` for the ops of one expression, or None if it needs no edit."""
+    if _may_differ(context, step, ops):
+        return "random"
     inputs = {source for node in ops for source in facts(node).inputs if source in wide} - set(ops)
     if any((facts(node).shape or ())[-1:] != (width,) for node in (*inputs, ops[-1])):
         return "loop"
@@ -53,9 +73,9 @@ def edit(
     option = "" if how == "loop" else f', how="{how}"'
     match top:
         case ast.Subscript(ctx=ast.Store()) | ast.AugAssign(target=ast.Subscript()):
-            return _in_place(file, statement, holders[0], streams)
+            return _in_place(step, file, statement, holders[0], streams)
         case _ if isinstance(statement, ast.Expr):
-            return _in_place(file, statement, holders[0], streams)
+            return _in_place(step, file, statement, holders[0], streams)
         case ast.Call(func=function, args=[argument], keywords=[]) if holders == [argument]:
             parts = (f"{streams}.each(", file.span(function), ", ", file.span(argument), f"{option})")
             return Edit(file.span(top), parts, Order.EACH_STREAM)
@@ -91,10 +111,16 @@ def _as_lambda(
     return Edit(file.span(top), (*pieces, f"{option})"), Order.EACH_STREAM)
 
 
-def _in_place(file: File, statement: ast.stmt, holder: ast.AST, streams: str) -> Edit:
+def _in_place(step: Step, file: File, statement: ast.stmt, holder: ast.AST, streams: str) -> Edit:
     """Runs a statement such as `x[mask] += y` on a view of each stream."""
     mentions = [n for n in ast.walk(statement) if isinstance(n, ast.expr) and ast.unparse(n) == ast.unparse(holder)]
     body = file.render(file.span(statement), [Edit(file.span(node), ("stream",)) for node in mentions])
+    if not file.has_own_line(statement):
+        if not isinstance(statement, ast.Expr):
+            raise refusal(step, "This edit of the residual trunk needs a loop.", "Put it on a line of its own.")
+        return Edit(
+            file.span(statement), (f"[{body} for stream in {streams}.split({file.text(holder)})]",), Order.EACH_STREAM
+        )
     indent = file.indent(statement) or ""
     deeper = indent + ("\t" if "\t" in indent else "    ")
     loop = f"for stream in {streams}.split({file.text(holder)}):\n{deeper}{body}"

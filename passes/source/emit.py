@@ -3,11 +3,13 @@
 import ast
 import sys
 from collections import defaultdict
+from itertools import pairwise
 from typing import Any
 
 from torch import nn
+from torch.fx import Node
 
-from mhc_compile.passes.capture.facts import PERMUTES, facts, readers
+from mhc_compile.passes.capture.facts import CASTS, PERMUTES, facts, readers
 from mhc_compile.passes.detect.candidates import Site, in_order, reach
 from mhc_compile.passes.source.rewrite import SourcePlan
 from mhc_compile.passes.source.syntax import Edit, File, Order, names
@@ -62,7 +64,9 @@ class Emitter:
         """The file with its methods edited, and the connections added in each `__init__`."""
         if self.options.layers is not None:
             raise NotInThisFile("only some layers are converted")
-        if outside := [method for method in source.edits if method.file.name != self.file.name]:
+        if outside := [
+            method for method in [*source.edits, *source.guards.edits] if method.file.name != self.file.name
+        ]:
             raise NotInThisFile(f"{outside[0].owner.__name__} is defined in another file")
         paths = {module: path for path, module in model.named_modules()}
         by_attribute: dict[tuple[type, str], list[Site]] = defaultdict(list)
@@ -74,6 +78,8 @@ class Emitter:
             value = f"Connection({width}, **{self.settings})"
             if source.slots[sites[0]].layer is not None:
                 value = f'Connections.over({_loop_layers(source, sites[0])}, {width}, "{name}", **{self.settings})'
+            if condition := _condition(source, sites, [m for m in paths if own_class(m) is cls]):
+                value += f" if {condition} else None"
             lines[cls][f"self.{name} = {self.package}.{value}"] = None
         for home in source.homes:
             in_a_block = any(
@@ -83,8 +89,16 @@ class Emitter:
             if home.exit or home.name != STREAMS or in_a_block or isinstance(home.module, nn.Sequential):
                 raise NotInThisFile("the stack does not end in a method of its own")
             lines[own_class(home.module)][f"{self.package}.start_stack(self{', trunk_ops=True' * trunk_ops})"] = None
-        edits = [edit for found in source.edits.values() for edit in found]
-        return self._render([*edits, *(self.at_end_of_init(cls, list(found)) for cls, found in lines.items())])
+        for path in {path for home in source.homes for path in _enclosing(paths[home.module])}:
+            cls = own_class(model.get_submodule(path))
+            if (
+                self.class_tree(cls)
+                and "__init__" in vars(cls)
+                and not any("start_stack" in line for line in lines[cls])
+            ):
+                lines[cls][f"{self.package}.start_routing(self)"] = None
+        edits = [*(edit for found in source.edits.values() for edit in found), *_common_guards(source)]
+        return self._render([*edits, *(self.at_end_of_init(cls, list(found)) for cls, found in lines.items() if found)])
 
     def at_construction(self, model: nn.Module, name: str | None, inputs: str | None) -> str:
         """The file with a call to `transform` where the model is built. `name` is its variable or factory."""
@@ -92,7 +106,8 @@ class Emitter:
             a.asname or a.name.split(".")[0] for n in self.file.tree.body if isinstance(n, ast.Import) for a in n.names
         }
         self.imports_torch = "torch" in names(ast.parse(inputs or "")) - imported
-        start, end = f"{self.package}.transform(", f"{f', ({inputs})' if inputs else ''}, **{self.settings})"
+        example = f", {self.package}.InputsLike(({inputs}))" if inputs else ""
+        start, end = f"{self.package}.transform(", f"{example}, **{self.settings})"
         if self.class_tree(own_class(model)):
             try:
                 return self._render([self.at_end_of_init(own_class(model), [f"{start}self{end}"])])
@@ -157,6 +172,38 @@ class Emitter:
         ]
 
 
+def _enclosing(path: str) -> list[str]:
+    parts = path.split(".") if path else []
+    return [".".join(parts[:depth]) for depth in range(len(parts))]
+
+
+def _common_guards(source: SourcePlan) -> set[Edit]:
+    """A class has one text, in which a line that some instance ran with the streams has its own edit and no guard."""
+    by_code = defaultdict(list)
+    for method in {*source.context.seen, *source.guards.edits}:
+        by_code[method.code].append(source.guards.edits.get(method, set()))
+    return {edit for found in by_code.values() for edit in set.intersection(*found)}
+
+
+def _condition(source: SourcePlan, sites: list[Site], instances: list[nn.Module]) -> str:
+    """For a site that only some instances have: the tests around it that ask about the module alone."""
+    placement = source.placements[sites[0]]
+    file, tests = placement.method.file, []
+    for inner, outer in pairwise(file.ancestry(placement.statement)):
+        if isinstance(outer, ast.If) and inner is not outer.test:
+            is_all = inner in outer.body and isinstance(outer.test, ast.BoolOp) and isinstance(outer.test.op, ast.And)
+            for test in outer.test.values if is_all else [outer.test]:  # type: ignore[attr-defined]
+                if names(test) <= {"self", "hasattr", "getattr", "isinstance"} and "training" not in file.text(test):
+                    text = f"({file.text(test)})" if isinstance(test, ast.BoolOp | ast.IfExp) else file.text(test)
+                    tests.append(text if inner in outer.body else f"not ({text})")
+    is_optional = len({source.slots[site].module for site in sites}) < len(instances)
+    return " and ".join(test for test in reversed(tests) if is_optional or "None" in test or "hasattr" in test)
+
+
+def _before_casts(node: Node) -> Node:
+    return _before_casts(facts(node).inputs[0]) if facts(node).name in CASTS and facts(node).weight else node
+
+
 def _width_sources(site: Site) -> list[tuple[str, int]]:
     """The parameters at the start of the branch whose size along some axis is the width of the trunk."""
 
@@ -166,7 +213,7 @@ def _width_sources(site: Site) -> list[tuple[str, int]]:
 
     found = []
     for node in in_order(reach(site.inputs, onward, site.branch.__contains__)):
-        for source in facts(node).inputs:
+        for source in map(_before_casts, facts(node).inputs):
             shape, weight = facts(source).shape or (), facts(source).weight
             axis = -1 if facts(node).name == "linear" or not facts(node).matmul else 0
             is_bias = facts(node).matmul and len(shape) == 1

@@ -2,7 +2,7 @@
 
 import ast
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from mhc_compile.passes.detect.candidates import Site
 from mhc_compile.passes.detect.plan import Plan
 from mhc_compile.passes.source import sites
 from mhc_compile.passes.source.context import Context, Method, refusal
+from mhc_compile.passes.source.coverage import Guards, guard_unseen
 from mhc_compile.passes.source.sites import Placement
 from mhc_compile.passes.source.syntax import Edit
 from mhc_compile.passes.source.trunk import TrunkEditor
@@ -37,6 +38,9 @@ class Home:
     name: str
     users: set[nn.Module] = field(default_factory=set)
     exit: nn.Module | None = None
+    blocks: set[nn.Module] = field(default_factory=set)
+    widths: tuple[int, int] = (0, 0)
+    """Plain, and with the streams."""
 
 
 @dataclass
@@ -46,17 +50,30 @@ class SourcePlan:
     homes: list[Home]
     """One for each stack of the plan. Stacks that run the same blocks share one."""
     placements: dict[Site, Placement]
+    context: Context
+    guards: Guards = field(default_factory=Guards)
 
     def texts(self) -> dict[Method, str]:
         """Each method with its edits. Modules with the same edits share the work."""
         render = cache(lambda file, span, edits: file.render(span, edits))
-        return {method: render(method.file, method.span, frozenset(edits)) for method, edits in self.edits.items()}
+        edits = {m: {*self.edits.get(m, ()), *self.guards.edits.get(m, ())} for m in [*self.edits, *self.guards.edits]}
+        return {method: render(method.file, method.span, frozenset(found)) for method, found in edits.items()}
 
     def rewrites(self) -> dict[nn.Module, tuple[Rewrite, ...]]:
         found = defaultdict(list)
         for method, text in self.texts().items():
             found[method.module].append(Rewrite(method.owner, method.code.co_name, text))
         return {module: tuple(sorted(rewrites, key=lambda r: r.name)) for module, rewrites in found.items()}
+
+    def layout(self) -> list[Any]:
+        """Two runs whose plans agree in this can share one set of edits."""
+        sites = [(self.slots[site], self.placements[site].statement) for site in self.slots]
+        return [*sites, *(id(home) for home in self.homes)]
+
+    def with_guards(self, model: nn.Module, ran: set[nn.Module]) -> "SourcePlan":
+        blocks = {block: (home.module, home.name) for home in self.homes for block in home.blocks}
+        widths = {(home.module, home.name): home.widths for home in self.homes}
+        return replace(self, guards=guard_unseen(self.context, model, blocks, widths, ran))
 
     def depends_on_training(self) -> bool:
         """Whether an edited method has an `if` on the training flag, and so may have paths that were not seen."""
@@ -66,6 +83,10 @@ class SourcePlan:
         return any(
             isinstance(node, ast.Attribute) and node.attr == "training" for test in tests for node in ast.walk(test)
         )
+
+
+def _is_deferred(placement: Placement) -> bool:
+    return placement.skip_step is placement.call.last
 
 
 class SourcePlanner:
@@ -95,10 +116,14 @@ class SourcePlanner:
                 home = Home(editor.loop.module, STREAMS + (f"_{len(others)}" if others else ""))
             self.homes |= dict.fromkeys(attributes, home)
             editor.edit(home.name, self.spec, {other.sites[0].width for other in editors if other.loop is editor.loop})
-            home.users |= editor.users
+            home.users |= editor.users | editor.blocks
+            home.blocks |= editor.blocks
+            home.widths = editor.width, self.spec.row(editor.width) if self.spec.streams > 1 else editor.width
             home.exit = home.exit or editor.exit
             homes.append(home)
-        return SourcePlan({m: set(edits) for m, edits in self.context.edits.items()}, slots, homes, placements)
+        return SourcePlan(
+            {m: set(edits) for m, edits in self.context.edits.items()}, slots, homes, placements, self.context
+        )
 
     def _place(self, all_sites: list[Site]) -> tuple[dict[Site, Placement], dict[Site, str | None]]:
         """Also finds, where one line of one module serves several layers, the variable that tells them apart."""
@@ -128,6 +153,14 @@ class SourcePlanner:
             for placement in group:
                 placement.reused = reused
             keys |= dict.fromkeys((placement.site for placement in group), key)
+        by_call = defaultdict(list)
+        for placement in placements.values():
+            by_call[placement.call].append(placement)
+        ordered = [sorted(group, key=lambda placement: placement.times) for group in by_call.values()]
+        couples = [(a, b) for group in ordered for i, a in enumerate(group) for b in group[i + 1 : i + 8]]
+        crowded = {p.statement for a, b in couples if b.times[0] < a.times[1] and not _is_deferred(a) for p in (a, b)}
+        for placement in placements.values():
+            placement.overlaps = placement.statement in crowded
         return placements, keys
 
     def _slot(self, placement: Placement, key: str | None) -> Slot:

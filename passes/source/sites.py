@@ -11,6 +11,7 @@ from mhc_compile.passes.capture.frames import Call, Step
 from mhc_compile.passes.capture.recorder import step_of
 from mhc_compile.passes.detect.candidates import Site
 from mhc_compile.passes.source.context import Context, Method, common_call, refusal, step_in
+from mhc_compile.passes.source.seen import Window
 from mhc_compile.passes.source.syntax import SYMBOLS, Edit, Order, names
 
 
@@ -34,7 +35,13 @@ class Placement:
     skip_name: str = "skip"
     reused: bool = False
     """Whether the method uses x again after the site, when later sites may have run."""
+    overlaps: bool = False
+    """Whether another site of the method is open at the same time."""
     rebound: list[str] = field(default_factory=list)
+
+    @property
+    def times(self) -> tuple[float, float]:
+        return min(self.uses[0].time, self.skip_step.time), facts(self.site.out).index
 
     def uses_x_later(self) -> bool:
         later = [user for user in self.site.x.users if self.site.out < user and step_of(user)]
@@ -62,6 +69,7 @@ def place(context: Context, site: Site) -> Placement:
         meeting = common_call([*feeds, step_of(site.x)])
     elif _is_returned(site, meeting, feeds[0], skip):
         meeting = next(s.call for s in feeds[0].ancestry() if s.call.caller and s.call.caller.call is meeting)
+    context.check_current(step_in(meeting, feeds[0]))
     call, method = next(((c, m) for c in meeting.ancestry() if (m := context.method(c))), (meeting, None))
     if method is None or not context.tree(meeting.code):
         raise refusal(step_in(meeting, feeds[0]), "This residual site is not in a method whose source is available.")
@@ -130,6 +138,32 @@ def _statement(method: Method, node: ast.AST) -> ast.stmt:
     return next(item for item in method.file.ancestry(node) if isinstance(item, ast.stmt))
 
 
+def _surely_holds_input(placement: Placement, name: str, before: ast.stmt) -> bool:
+    """Whether the syntax alone shows that `name` holds the site's input there, whichever way the method came."""
+    file, read = placement.method.file, placement.statement
+    around = [
+        node
+        for node in file.ancestry(before)
+        if isinstance(node, ast.stmt) and file.contains(placement.method.tree, node)
+    ]
+    earlier = [s for node in around[:-1] for s in reversed(file.block(node)[: file.block(node).index(node)])]
+    wanted, other = name, placement.source  # going back: what must be equal to what
+    is_before_read = before is read
+    for statement in earlier:
+        is_before_read = is_before_read or file.span(statement)[0] < file.span(read)[0]
+        if is_before_read and wanted == other:
+            return True
+        stored = names(statement, ast.Store) & ({wanted, other} if is_before_read else {wanted})
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=new)], value=ast.Name(id=old)) if stored:
+                wanted, other = (old, other) if new == wanted else (wanted, old)
+            case ast.Assign(targets=targets) if len(stored) == 2 and all(isinstance(t, ast.Name) for t in targets):
+                return True
+            case _ if stored:
+                return False
+    return wanted == other
+
+
 def _skip_expression(context: Context, site: Site, step: Step) -> ast.expr | None:
     """The part of the step's expression that reaches the skip path and not the branch."""
     top = context.syntax(step)
@@ -164,16 +198,19 @@ def edit(context: Context, placement: Placement, connection: str) -> None:
     conditional = (
         isinstance(closer, ast.If | ast.Try) and step_of(site.out).within(placement.call) is placement.skip_step
     )
-    outlives = conditional or placement.reused
+    outlives = conditional or placement.reused or placement.overlaps
     skip = connection.split(".")[1].removesuffix("mhc") + "skip" if outlives else "skip"
     while skip in names(method.tree) | names(method.tree, ast.Store) | set(method.code.co_varnames):
         skip = f"mhc_{skip}"
     branch_names = {n.id for step in placement.uses for n in context.holders(step, site.x) if isinstance(n, ast.Name)}
     own_name = operand.id if isinstance(operand, ast.Name) and operand.id not in branch_names | {primary} else None
-    if own_name in aliases and not outlives:  # the model has a name for its skip already
+    is_sure = not isinstance(operand, ast.Name) or _surely_holds_input(placement, operand.id, closing[-1])
+    if own_name in aliases and not outlives and is_sure:  # the model has a name for its skip already
         skip = own_name or skip
     elif own_name:
         context.add(method, file.insert_before(closing[-1], f"{own_name} = {skip}", Order.SKIP_NAME))
+    if not is_sure and isinstance(operand, ast.Name):
+        context.add(method, file.insert_before(closing[-1], f"{skip}.check_holds({operand.id})", Order.SKIP_CHECK))
     context.add(method, *_close(context, placement, operand, own_name or skip))
     placement.skip_name = skip
 
@@ -193,7 +230,11 @@ def edit(context: Context, placement: Placement, connection: str) -> None:
     for alias in aliases:
         if alias != skip and any(alias in names(item) for item in window):
             placement.rebound.append(alias)
-            context.add(method, file.insert_before(statement, f"{alias} = {primary}", Order.ALIAS))
+            is_copy = _surely_holds_input(placement, alias, statement)
+            value = primary if is_copy else f"{primary} if {alias} is {skip}.source else {alias}"
+            context.add(method, file.insert_before(statement, f"{alias} = {value}", Order.ALIAS))
+    seen = context.seen[method].windows[statement]
+    seen += {Window(tuple(placement.rebound), skip, closer)} - set(seen)
     if closer and conditional:
         context.add(method, file.insert_after(closer, f"{skip}.check_written()"))
 

@@ -4,7 +4,7 @@ import ast
 import linecache
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from enum import IntEnum
+from enum import IntEnum, auto
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from types import CodeType
@@ -21,14 +21,18 @@ SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 class Order(IntEnum):
     """Among edits of one span, a later member goes first, or outside."""
 
-    SKIP_NAME = 0
-    ALIAS = 1
-    COLLAPSE_AFTER = 2
-    SITE = 3
-    EACH_STREAM = 4
-    SIDE_CONSUMER = 5
-    END_OF_STACK = 6
-    IMPORT = 7
+    REFUSAL = auto()
+    SKIP_NAME = auto()
+    SKIP_CHECK = auto()
+    ALIAS = auto()
+    COLLAPSE_AFTER = auto()
+    SITE = auto()
+    EACH_STREAM = auto()
+    UNSEEN = auto()
+    UNSEEN_ASIDE = auto()
+    SIDE_CONSUMER = auto()
+    END_OF_STACK = auto()
+    IMPORT = auto()
 
 
 class Edit(NamedTuple):
@@ -107,6 +111,10 @@ class File:
         before = self.data[self.line_starts[statement.lineno - 1] : start].decode()
         return None if before.strip() else before
 
+    def has_own_line(self, statement: ast.stmt) -> bool:
+        rest = self.data[self.span(statement)[1] : self.line_starts[statement.end_lineno or 0]]
+        return self.indent(statement) is not None and not rest.lstrip().startswith(b";")
+
     def insert_before(self, statement: ast.stmt, code: str, order: Order = Order.SITE, precedence: int = 0) -> Edit:
         indent, (start, _) = self.indent(statement), self.span(statement)
         return Edit((start, start), (code + ("; " if indent is None else "\n" + indent),), order, precedence)
@@ -151,8 +159,23 @@ def _parse(name: str, text: str) -> File:
 
 def load_file(name: str) -> File | None:
     text = "".join(linecache.getlines(name))
-    return _parse(name, text) if text else None
+    try:
+        return _parse(name, text) if text else None
+    except SyntaxError:  # it has been edited since it was loaded
+        return None
 
 
 def names(node: ast.AST, context: type = ast.Load) -> set[str]:
     return {item.id for item in ast.walk(node) if isinstance(item, ast.Name) and isinstance(item.ctx, context)}
+
+
+def asks_leading_size(file: File, holder: ast.expr) -> bool:
+    """Whether the expression goes on as `.shape[0]`, `.size()[:2]` or the like."""
+    node = file.parents[holder]
+    if not (isinstance(node, ast.Attribute) and node.attr in ("shape", "size")):
+        return False
+    node = file.parents[node]
+    if isinstance(node, ast.Call) and node.args:
+        return ast.unparse(node.args[0]) in ("0", "-2")
+    node = file.parents[node] if isinstance(node, ast.Call) else node
+    return isinstance(node, ast.Subscript) and ast.unparse(node.slice) in ("0", ":-1", "-2", ":1")

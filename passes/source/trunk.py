@@ -3,6 +3,7 @@
 import ast
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 from torch.fx import Node
@@ -13,8 +14,9 @@ from mhc_compile.passes.capture.frames import Call, Step
 from mhc_compile.passes.capture.recorder import Capture, step_of
 from mhc_compile.passes.source import each
 from mhc_compile.passes.source.context import Context, Method, common_call, refusal, step_in
+from mhc_compile.passes.source.seen import Variables, add_holders, split_key, steps_of
 from mhc_compile.passes.source.sites import Placement
-from mhc_compile.passes.source.syntax import Edit, Order, names
+from mhc_compile.passes.source.syntax import Edit, Order, asks_leading_size, names
 
 
 class TrunkEditor:
@@ -26,8 +28,11 @@ class TrunkEditor:
         ends = [step_of(site.out) for site in self.sites] + [placement.uses[0] for placement in placements]
         self.aware = {call for step in ends for call in step.call.ancestry()}
         """The calls that see the streams."""
+        self.codes = {call.code for call in self.aware}
         self.loop = self._loop_call([*ends, step_of(self.sites[-1].end)])
         self.name, self.width = "", self.sites[0].width
+        self.blocks: set[Any] = set()
+        """The modules that take or give the streams."""
         self.users: set[nn.Module] = set()
         """The modules whose edited code refers to the stack's `Streams`."""
         self.exit: nn.Module | None = None
@@ -53,9 +58,20 @@ class TrunkEditor:
         """Where stacks share the code, the narrowest goes inside, so that none collapses another's result."""
         return method.file.wrap(node, f"{self.streams(method)}{member}(", ")", Order.SIDE_CONSUMER, self.width)
 
+    def is_aware(self, call: Call) -> bool:
+        """Also a later call from a line that has called a block, as long as the stack has not been collapsed."""
+        if call in self.aware or call.caller is None:
+            return call in self.aware
+        lines = {(other.code, other.caller.position) for other in self.aware if other.caller}
+        is_later = call.caller.time > facts(self.sites[-1].end).index and self.exit is None
+        return is_later and (call.code, call.caller.position) in lines and self.is_aware(call.caller.call)
+
     def editable(self, step: Step) -> tuple[Step, Method] | None:
         """The innermost step around this one whose code sees the streams, if that can be edited."""
-        seeing = next((outer for outer in step.ancestry() if outer.call in self.aware), None)
+        # A last block may run the same code as the others and only read the trunk.
+        seeing = next(
+            (outer for outer in step.ancestry() if outer.call.code in self.codes and self.is_aware(outer.call)), None
+        )
         method = seeing and self.context.method(seeing.call)
         return (seeing, method) if seeing and method else None
 
@@ -64,7 +80,7 @@ class TrunkEditor:
         self.name, passes_by = name, spec.row(self.width) > spec.definition.trunk_streams(spec) * self.width
         for site in self.sites:
             for step, ops in self._expressions(site.trunk):
-                if how := each.mode(ops, self.wide, site.width, edit_everything=passes_by):
+                if how := each.mode(self.context, step, ops, self.wide, site.width, edit_everything=passes_by):
                     method = self.context.method(step.call)
                     if method is None:
                         raise refusal(step, "This op on the residual trunk is not in a method that can be edited.")
@@ -74,7 +90,68 @@ class TrunkEditor:
         collapsed_at = self._collapse_at_end()
         for value in (*self.wide, self.sites[0].x):
             self._side_consumers(value, collapsed_at if value is self.sites[-1].end else None)
+        self._note_what_ran(spec.row(self.width) if spec.streams > 1 else self.width)
         self._stashes(ambiguous=spec.streams > 1 and spec.row(self.sites[0].width) in widths)
+
+    def _note_what_ran(self, row: int) -> None:
+        """Tells the guards which uses of the streams the edits above have dealt with."""
+        trunk, taken = self.wide | {self.sites[0].x}, defaultdict(set)
+        for value in self.wide:
+            users = [step_of(user) for user in value.users if step_of(user)]
+            for step in (outer for inner in (*users, *self.capture.peeks.get(value, ())) for outer in inner.ancestry()):
+                taken[step].add(value)
+        for step in (outer for user in self.sites[0].path for outer in step_of(user).ancestry()):
+            taken[step].add(self.sites[0].x)
+        calls = {call for call in self.aware if self.loop in call.ancestry()}
+        readers = (call for step in taken for call in step.call.ancestry() if call.code in self.codes)
+        calls |= {call for call in readers if call not in self.aware and self.is_aware(call)}
+        callers = {call.caller for call in calls if call is not self.loop}
+        self.blocks = {call.module for call in calls if call.module not in (None, self.loop.module)}
+        for call in calls:
+            if (method := self.context.method(call)) is None:
+                if call.steps:
+                    self.context.check_current(call.steps[0])
+                continue
+            seen, steps = self.context.seen[method], steps_of(call)
+            seen.streams[f"{method.self_name}.{self.name}"] = self.width, row
+            seen.hands_on |= call is not self.loop and call.code is method.code
+            function = self.context.tree(call.code)
+            if call is not self.loop and function and steps:
+                entry: Variables = {}
+                add_holders(entry, steps[0], trunk)
+                parameters = {node.arg for node in ast.walk(function[1].args) if isinstance(node, ast.arg)}
+                seen.entry[function[1]] |= {name: paths for name, paths in entry.items() if name in parameters}
+            for step, following in zip(steps, [*steps[1:], None], strict=True):
+                node = method.file.node_at(method.tree, step.position)
+                statement = method.file.statements(node, method.tree)[-1:]
+                others = {key: x for key, x in step.held.items() if isinstance(x, Node) and x not in self.wide}
+                for key in (key for key, x in others.items() if (facts(x).shape or ())[-1:] == (row,) and statement):
+                    seen.lookalikes[statement[0]].add(key)
+                if step is call.last:
+                    break
+                seen.ran.add(node)
+                if step in callers:
+                    seen.descends.add(node)
+                if step in taken:
+                    seen.takes[node] |= {
+                        key for key, x in step.held.items() if isinstance(x, Node) and x in taken[step]
+                    }
+                is_last = bool(step.made) and step.made[-1] in self.wide
+                if is_last or (step in callers and not self.wide.isdisjoint(step.made)):
+                    seen.gives.add(node)
+                if (
+                    following
+                    and statement
+                    and isinstance(statement[0], ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr)
+                ):
+                    held: Variables = {}
+                    add_holders(held, following, self.wide)
+                    for name in (
+                        held.keys() & (names(statement[0], ast.Store) or names(statement[0]))
+                        if node in seen.gives
+                        else ()
+                    ):
+                        seen.after[statement[0]].setdefault(name, set()).update(held[name])
 
     def _expressions(self, ops: list[Node]) -> Iterator[tuple[Step, list[Node]]]:
         """Groups trunk ops by the outermost expression that they are part of."""
@@ -89,7 +166,8 @@ class TrunkEditor:
     def _side_consumers(self, value: Node, collapsed_at: float | None) -> None:
         placement = self.opened.get(value)
         on_trunk = {*placement.site.inputs, placement.site.path[0]} if placement else set()
-        uses = [(step_of(u), value in facts(u).inputs) for u in value.users if u not in self.wide and u not in on_trunk]
+        others = [u for u in value.users if u not in self.wide and u not in on_trunk and facts(u).name != "after"]
+        uses = [(step_of(u), value in facts(u).inputs) for u in others]
         uses += [(step, False) for step in self.capture.peeks.get(value, ())]
         reading = {found[0] for step, reads in uses if step and reads and (found := self.editable(step))}
         for found in dict.fromkeys(self.editable(step) for step, _ in uses if step):
@@ -103,7 +181,7 @@ class TrunkEditor:
                 if value not in self.wide and not (after_read and ast.unparse(holder) in self._rebound(value, step)):
                     continue  # the stack's input has the plain width
                 if step not in reading:
-                    if not after_read and not _asks_leading_size(method, holder):
+                    if not after_read and not asks_leading_size(method.file, holder):
                         self.context.add(method, self._through_streams(method, holder, ".narrow"))
                 elif after_read and placement and ast.unparse(holder) in self._rebound(value, step):
                     text = f"{self.streams(method)}({placement.skip_name}.source)"
@@ -155,8 +233,15 @@ class TrunkEditor:
             roots = {key.split("[")[0].split(".")[0] for key, value in held.items() if value is end}
             if holding := sorted(roots & names(statement, ast.Store)):
                 for name in [name for name in holding if name in after.held] or holding:
+                    self.context.seen[method].collapsed[statement].add(name)
+                    keys = {
+                        split_key(key)[1] for key, value in held.items() if value is end and split_key(key)[0] == name
+                    }
+                    at = (
+                        "" if () in keys else f", at=[{max(keys, key=lambda key: (isinstance(key[0], str), key))[0]!r}]"
+                    )
                     edit = method.file.insert_after(
-                        statement, f"{name} = {self.streams(method)}({name})", Order.COLLAPSE_AFTER, -self.width
+                        statement, f"{name} = {self.streams(method)}({name}{at})", Order.COLLAPSE_AFTER, -self.width
                     )
                     self.context.add(method, edit)
                 if statement is chain[-1] and any(isinstance(outer, ast.For | ast.While) for outer in chain):
@@ -226,13 +311,3 @@ def _is_early(method: Method, statement: ast.AST) -> bool:
     around = list(method.file.ancestry(statement))
     function = next(node for node in around if isinstance(node, ast.FunctionDef))
     return function is method.tree and any(isinstance(node, ast.For) for node in around[: around.index(function)])
-
-
-def _asks_leading_size(method: Method, holder: ast.expr) -> bool:
-    """Whether the expression goes on as `.shape[0]`, `.size()[:2]` or the like."""
-    node = method.file.parents[holder]
-    if not (isinstance(node, ast.Attribute) and node.attr in ("shape", "size")):
-        return False
-    node = method.file.parents[node]
-    node = method.file.parents[node] if isinstance(node, ast.Call) else node
-    return isinstance(node, ast.Subscript) and ast.unparse(node.slice) in ("0", ":-1", "-2", ":1")

@@ -80,12 +80,23 @@ def test_the_model_around_a_converted_one_is_marked_after_the_collector_is_froze
     assert torch.equal(mhc.from_pretrained(tmp_path)(**inputs).logits, model(**inputs).logits)
 
 
-def test_a_model_of_several_parts_does_not_load_without_the_routing_of_one(tmp_path):
-    model = build("clip")
-    mhc.transform(model.text_model)
+@pytest.mark.parametrize(("name", "part"), [("clip", "text_model"), ("mixtral", "model"), ("bart", "model.encoder")])
+@pytest.mark.parametrize("grafted", [False, True])
+def test_a_model_with_one_converted_part_round_trips(tmp_path, name, part, grafted):
+    model, inputs = build(name), ZOO[name].inputs()
+    converted_part = randomise(mhc.transform((build(name) if grafted else model).get_submodule(part)))
+    model.set_submodule(part, converted_part)
     model.save_pretrained(tmp_path)
-    with pytest.raises(AttributeError, match="use_return_dict"):
+    with pytest.raises(ValueError, match=r"mhc_compile\.from_pretrained"):
         type(model).from_pretrained(tmp_path)
+    assert torch.equal(main_output(mhc.from_pretrained(tmp_path)(**inputs)), main_output(model(**inputs)))
+
+
+def test_a_plain_model_that_shares_its_config_with_a_converted_inner_one_saves_as_before(tmp_path):
+    plain = build("llama")
+    mhc.transform(type(plain)(plain.config).model)
+    plain.save_pretrained(tmp_path)
+    assert type(plain).from_pretrained(tmp_path).state_dict().keys() == plain.state_dict().keys()
 
 
 def test_a_plain_model_with_the_same_config_object_saves_as_before(tmp_path):

@@ -1,6 +1,7 @@
 """Ways to write a residual model that the zoo does not have, and models that must be refused."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -167,6 +168,13 @@ class OnlyNorms(Block):
         return x + self.norm2.weight * (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6))
 
 
+class CountsBytes(Block):
+    def forward(self, x):
+        x = x + self.attn(self.norm1(x))
+        x = x * (x.nbytes / 1000)
+        return x + self.mlp(self.norm2(x))
+
+
 class SequentialSite(nn.Sequential):
     def forward(self, x):
         return x + super().forward(x)
@@ -283,6 +291,7 @@ BLOCKS = {
     FreeHelper: 2, MethodHelper: 4, BoundHelper: 4, Inherits: 4, Private: 4, OneLine: 4, AddsInPlace: 4, Subtracts: 4,
     TrainingArm: 4, TrunkDropout: 4, InlineNorm: 4, LongInlineNorm: 4, LearnedSkip: 4, SplitParallel: 2, Transposes: 4,
     ReusesInput: 4, Masks: 4, Dicts: 2, OnlyNorms: 4, FeedsItsOwnBranch: 2, sequential_block: 4,
+    CountsBytes: 4,
 }  # fmt: skip
 MODELS = {
     Reinjects: 4,
@@ -386,11 +395,13 @@ class NoResidual(Block):
 
 
 class Sly(Block):
-    """Its width is read in a way that the edit cannot see."""
+    """It does not do the same twice, so no rewrite can be checked."""
+
+    calls = itertools.count(1)
 
     def forward(self, x):
         x = x + self.attn(self.norm1(x))
-        x = x * (x.nbytes / 1000)
+        x = x * next(self.calls)
         return x + self.mlp(self.norm2(x))
 
 

@@ -45,7 +45,10 @@ def variants():
             return logits.softmax(1).expand(spec.streams, -1, -1)
 
     class WithoutKernels(SharedRow):
-        name, triton_mix = "without-kernels", None
+        name = "without-kernels"
+
+        def mix(self, spec, logits):
+            return super().mix(spec, 2 * logits)
 
     yield
     del VARIANTS[SharedRow.name], VARIANTS[WithoutKernels.name]

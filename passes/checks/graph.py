@@ -5,7 +5,7 @@ check runs with random routing, and compares the streams that enter every site a
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
+from mhc_compile.kernels.private_torch import in_torch_func
 from mhc_compile.passes.capture.facts import op_name
-from mhc_compile.passes.capture.probe import untouched
-from mhc_compile.passes.capture.recorder import Capture, decision_key, output_tensors
+from mhc_compile.passes.capture.recorder import Capture, copied, decision_key, output_tensors
+from mhc_compile.passes.capture.untouched import untouched
 from mhc_compile.runtime.connection import Connection
 from mhc_compile.runtime.errors import UnsupportedModel
 from mhc_compile.runtime.routing import Routing
@@ -24,25 +25,27 @@ from mhc_compile.runtime.routing import Routing
 WAY_OUT = "Trace the model with torch.export and transform the result, or place mhc_compile.Connection by hand."
 
 
-class _SameDecisions(TorchFunctionMode):
-    """Repeats the recorded run's discrete choices, which the recorded graph has built in."""
+class Decisions(TorchFunctionMode):
+    """Notes a run's discrete choices, such as a router's, or repeats another run's, so that rounding cannot tip them."""
 
-    def __init__(self, decisions: list[tuple[Any, Any]]) -> None:
+    def __init__(self, earlier: Iterable[tuple[Any, Any]] = ()) -> None:
         super().__init__()
+        self.made: list[tuple[Any, Any]] = []
         self.queues: dict[Any, deque[Any]] = defaultdict(deque)
-        for key, result in decisions:
+        for key, result in earlier:
             self.queues[key].append(result)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        queue = self.queues.get(decision_key(op_name(func), args, result))
-        if not queue:
+        key = None if in_torch_func() else decision_key(op_name(func), args, result)
+        if not (queue := self.queues.get(key)):
+            self.made += [(key, fx.node.map_aggregate(result, copied))] if key else []
             return result
         recorded = queue.popleft()
         if isinstance(result, tuple):
-            result[-1].copy_(recorded[-1])
+            result[-1].data.copy_(recorded[-1])
             return result
-        return recorded.clone() if isinstance(recorded, Tensor) else recorded
+        return copied(recorded)
 
 
 @contextmanager
@@ -78,7 +81,7 @@ def _observe(model: nn.Module, capture: Capture, run: Any) -> list[tuple[str, Te
         if m.spec.streams > 1
     ]
     try:
-        with untouched(model), _SameDecisions(capture.decisions):
+        with untouched(model), Decisions(capture.decisions):
             outputs = output_tensors(run())
     finally:
         for hook in hooks:
@@ -89,11 +92,11 @@ def _observe(model: nn.Module, capture: Capture, run: Any) -> list[tuple[str, Te
 def differs(got: Tensor, want: Tensor, tolerance: float) -> bool:
     if got.shape != want.shape:
         return True
-    got, want = (torch.nan_to_num(x.float(), 0.0, 0.0, 0.0) for x in (got, want))
-    return bool((got - want).norm() > tolerance * want.norm())
+    got, want = (torch.nan_to_num(x.detach().to_dense().cpu().double(), 0.0, 0.0, 0.0) for x in (got, want))
+    return bool((got - want).norm() > tolerance * want.norm() + 1e-7 * tolerance * want.numel() ** 0.5)
 
 
-def check_against_graph(model: nn.Module, capture: Capture, where: tuple[Any, ...]) -> None:
+def check(model: nn.Module, capture: Capture, where: tuple[Any, ...]) -> str:
     """`capture.graph` must have been rewritten already, with the paths of the modules that `model` now has."""
 
     def run_graph() -> Any:
@@ -119,3 +122,4 @@ def check_against_graph(model: nn.Module, capture: Capture, where: tuple[Any, ..
     for (name, ours), (_, expected) in zip(got, want, strict=True):
         if differs(ours, expected, tolerance):
             raise UnsupportedModel(f"The converted model differs from its rewritten graph at {name}.", WAY_OUT, *where)
+    return "against the rewritten graph under random routing"

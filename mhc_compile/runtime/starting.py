@@ -1,0 +1,62 @@
+"""Keeps the routing out of the hands of a model's own initialisers."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
+from inspect import getattr_static, isfunction
+from typing import Any
+
+from torch import nn
+
+from mhc_compile.runtime.classes import extend_class
+from mhc_compile.runtime.routing import Routing
+
+_INITIALISER = re.compile(r"(?i)(^|_)(re)?init(iali[sz]e)?(_|$)|reset_?(param|weight)")
+
+
+@cache
+def initialisers(cls: type) -> list[str]:
+    """The methods that, by their names, give weights their first values."""
+    names = [name for name in dir(cls) if _INITIALISER.search(name) and not name.startswith("__")]
+    return [name for name in names if isfunction(getattr_static(cls, name))]
+
+
+@contextmanager
+def _kept(module: nn.Module) -> Iterator[None]:
+    restorers = [part.keep() for part in module.modules() if isinstance(part, Routing)]
+    try:
+        yield
+    finally:
+        for restore in restorers:
+            restore()
+
+
+def spare_routing(cls: Any) -> dict[str, Any]:
+    """Members for the generated class of a module that holds routing. Pickles name this function."""
+
+    def sparing(inner: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(inner)
+        def initialise(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            with _kept(args[0] if args and isinstance(args[0], nn.Module) else self):
+                return inner(self, *args, **kwargs)
+
+        return initialise
+
+    return {name: sparing(getattr(cls, name)) for name in initialisers(cls)}
+
+
+def protect(model: nn.Module) -> None:
+    """From now on, no initialiser of `model` or of a module in it changes the routing."""
+    paths = [path.split(".") for path, module in model.named_modules() if isinstance(module, Routing)]
+    for path in {".".join(parts[:depth]) for parts in paths for depth in range(len(parts))}:
+        if initialisers(type(holder := model.get_submodule(path))):
+            extend_class(holder, spare_routing)
+
+
+def start_routing(model: nn.Module) -> None:
+    """Undoes what an init loop has done to new routing. Call it at the end of `__init__` of a module around a stack."""
+    for module in model.modules():
+        if isinstance(module, Routing) and not module.loaded:
+            module.reset_parameters()
+    protect(model)

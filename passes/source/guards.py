@@ -1,0 +1,496 @@
+"""Makes safe every use of the streams that the recorded runs did not show: other branches, modes and methods.
+
+Each such use is left alone if it cannot care about the width, is given the collapsed streams if it only looks at the
+trunk, is applied to each stream if it carries the trunk on, and raises when it is reached if none of that is exact.
+"""
+
+import ast
+from collections.abc import Callable, Iterator, Sequence
+from types import MethodType
+from typing import Any
+
+from torch import Tensor, nn
+
+from mhc_compile.passes.source.callees import Callees
+from mhc_compile.passes.source.context import Method
+from mhc_compile.passes.source.flow import COPY, READ, STREAMS, Flow, item, wide
+from mhc_compile.passes.source.seen import Path, Seen
+from mhc_compile.passes.source.syntax import Edit, Order, Span, asks_leading_size, names
+
+_ANY_WIDTH = {"dtype", "device", "ndim", "dim", "requires_grad", "is_cuda", "is_meta", "is_nested", "is_floating_point"}
+_ASKS_WIDTH = {"shape", "size", "numel"}
+_SAME_ON_STREAMS = {"to", "float", "half", "bfloat16", "double", "type_as", "contiguous", "clone", "detach", "data"}
+_SAME_ON_STREAMS |= {"cpu", "cuda", "requires_grad_"}
+_VIEWS = _SAME_ON_STREAMS - {"clone"} | {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "narrow"}
+_VIEWS |= {"transpose", "permute", "T", "mT", "select", "chunk", "split", "unbind", "view_as", "expand", "numpy"}
+_ON_THE_GRAPH = {"register_hook", "retain_grad"}
+_CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_OPERATORS = {ast.Add: "iadd", ast.Sub: "isub", ast.Mult: "imul", ast.Div: "itruediv", ast.Pow: "ipow"}
+
+Returns = Callable[[Any], set[Path] | None]
+"""Where the streams lie in what a module or method returns. None if it does not take and give them."""
+
+
+def _has_layers(value: Any) -> bool:
+    """Whether calling it may run a learned layer, or code that cannot be judged."""
+    if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
+        used = [getattr(value.__self__, name, None) for name in value.__code__.co_names if name in dir(value.__self__)]
+        return any(isinstance(part, MethodType) or _has_layers(part) for part in used)
+    return isinstance(value, nn.Module) and any(parameter.ndim > 1 for parameter in value.parameters())
+
+
+def _root(node: ast.AST, through: set[str] | None = None) -> ast.AST:
+    """The `x` of `x[0].view(...).data`."""
+    while True:
+        match node:
+            case ast.Subscript(value=inner):
+                node = inner
+            case ast.Attribute(value=inner, attr=name) | ast.Call(func=ast.Attribute(value=inner, attr=name)) if (
+                through is None or name in through
+            ):
+                node = inner
+            case _:
+                return node
+
+
+def _edited_by(call: ast.Call) -> ast.AST | None:
+    """What an in-place call changes."""
+    name = call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
+    keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+    if "out" in keywords:
+        return keywords["out"]
+    if name.endswith("_") and not name.endswith("__") and name != "requires_grad_":
+        is_method = isinstance(call.func, ast.Attribute) and hasattr(Tensor, name)
+        is_function = ast.unparse(_root(call.func)) in ("torch", "nn", "F", "init")
+        return call.func.value if is_method and not is_function else next(iter(call.args), None)  # type: ignore[attr-defined]
+    return next(iter(call.args), None) if "inplace" in keywords else None
+
+
+class Guard(Flow):
+    """After `run`, `edits` has the guards of one method."""
+
+    def __init__(self, method: Method, seen: Seen, existing: set[Edit], returns: Returns) -> None:
+        super().__init__(method, seen)
+        self.file, self.callees, self.returns_of = method.file, Callees(method), returns
+        self.replaced = [edit.span for edit in existing if edit.order == Order.EACH_STREAM]
+        self.collapses = {edit.span for edit in existing if edit.order in (Order.SIDE_CONSUMER, Order.END_OF_STACK)}
+        self.written = [edit.span for edit in existing if edit.order == Order.SITE and edit.span[0] < edit.span[1]]
+        self.by_node: dict[tuple[ast.AST, Order], Edit] = {}
+        self.layers: list[nn.Module] = []
+        """The modules that its calls may give the streams to."""
+        self.unconverted: set[int] = set()
+        """The lines of adds that look residual and did not run."""
+        widths = {plain for plain, _ in seen.streams.values()}
+        self.is_ambiguous = any(row in widths and row != plain for plain, row in seen.streams.values())
+        self.owners = list({sizes: name for name, sizes in sorted(seen.streams.items(), key=lambda p: p[1])}.values())
+
+    @property
+    def edits(self) -> set[Edit]:
+        return set(self.by_node.values())
+
+    # What a value holds
+
+    def _held(self, node: ast.AST) -> set[Path]:
+        """Of a variable or an item of one, a call of a block, or an expression that gave the streams when it ran."""
+        if isinstance(node, ast.expr) and self.file.span(node) in self.collapses:
+            return set()
+        match node:
+            case ast.Name(id=name, ctx=ast.Load()):
+                return self.state.get(name, set())
+            case ast.Call() if (paths := self._block_returns(node)) is not None:
+                return paths
+            case _ if node in self.seen.gives:
+                return {STREAMS}
+            case ast.Subscript(value=inner, slice=index) if any(paths := wide(self._held(inner))):
+                if isinstance(index, ast.Slice):
+                    start = ast.literal_eval(index.lower) if isinstance(index.lower, ast.Constant) else 0
+                    return {
+                        (path[0] - start, *path[1:])
+                        for path in paths
+                        if path and type(path[0]) is int and path[0] >= start
+                    }
+                is_literal = not names(index) and not isinstance(index, ast.Tuple)
+                return item(paths, ast.literal_eval(index)) if is_literal else {path[1:] for path in paths if path}
+            case ast.Attribute(value=inner, attr=name) if any(paths := wide(self._held(inner))):
+                return item(paths, name)
+        return set()
+
+    def _block_returns(self, call: ast.Call) -> set[Path] | None:
+        if call in self.seen.ran and call not in self.seen.descends:
+            return None
+        reached = self.callees.reached(call)
+        found = [paths for callee in reached if (paths := self.returns_of(callee)) is not None]
+        if not found and call not in self.seen.descends:
+            return None
+        self.layers += [callee for callee in self.callees.values(call.func) if isinstance(callee, nn.Module)]
+        return set().union(*found) if found else {STREAMS} if call in self.seen.gives else set()
+
+    def _is_container(self, node: ast.AST) -> bool:
+        return any(wide(self._held(node)))
+
+    def _is_settled(self, node: ast.AST) -> bool:
+        """Whether this use ran with the streams, so that the trunk's edits have dealt with it."""
+        if any(_within(self.file.span(node), span) for span in self.replaced) or (
+            self.file.span(node) in self.written and node not in self.seen.gives
+        ):
+            return True
+        if isinstance(node, ast.Name) and node.id in self.seen.lookalikes.get(self.statement, ()):
+            return True
+        for outer in list(self.file.ancestry(node))[1:]:
+            takes = self.seen.takes.get(outer)
+            if takes is not None and (not isinstance(node, ast.Name) or node.id in takes):
+                return True
+            if isinstance(outer, (ast.stmt, *_CONDITIONAL)) or outer in self.seen.ran:
+                return False
+        return False
+
+    def _operands(self, node: ast.AST, hidden: frozenset[str] = frozenset()) -> Iterator[ast.expr]:
+        """The largest parts of `node` that may be the streams, and whose use there is not known to be right."""
+        if isinstance(node, ast.Lambda):
+            hidden |= {inner.arg for inner in ast.walk(node.args) if isinstance(inner, ast.arg)}
+        hidden |= {name for loop in getattr(node, "generators", ()) for name in names(loop.target, ast.Store)}
+        for part in ast.iter_child_nodes(node):
+            is_item = isinstance(part, ast.Subscript | ast.Attribute) and self._is_container(part.value)
+            if isinstance(part, ast.Name) and part.id in hidden:
+                continue
+            if isinstance(part, ast.Call) and (self._block_returns(part) is not None):
+                self._into_block(part)
+            elif not (is_item or isinstance(part, ast.Name)) and (
+                part in self.seen.gives or not wide(self._held(part))
+            ):
+                yield from self._operands(part, hidden)
+            if isinstance(part, ast.expr) and wide(self._held(part)) and not self._is_settled(part):
+                yield from [part] * (not self._ignores_width(part))
+
+    def _ignores_width(self, node: ast.expr) -> bool:
+        match self.file.parents[node]:
+            case ast.Attribute(attr=name):
+                return name in _ANY_WIDTH or name.startswith("new_") or asks_leading_size(self.file, node)
+            case ast.Compare(ops=[ast.Is() | ast.IsNot()]):
+                return True
+            case ast.Call(
+                func=ast.Name(id="isinstance" | "len" | "type" | "hasattr") | ast.Attribute(attr="is_tensor")
+            ):
+                return True
+        return False
+
+    def _into_block(self, call: ast.Call) -> None:
+        """Its first argument that comes from the trunk is the trunk. A block's own guards see to any others."""
+        onward = True
+        for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
+            value = argument.value if isinstance(argument, ast.Starred) else argument
+            if isinstance(value, ast.Lambda):
+                continue
+            onward = not wide(self.carry(value, onward)) and onward
+
+    # The edits
+
+    def _wrap(self, node: ast.expr) -> None:
+        paths, parent = wide(self._held(node)), self.file.parents[node]
+        if self.is_ambiguous or (isinstance(parent, ast.Attribute) and parent.attr in _ON_THE_GRAPH):
+            return self._refuse(node)
+        keys = sorted({path[0] for path in paths if len(path) == 1}, key=repr)
+        at = f", at={keys!r}" if keys and all(len(path) < 2 for path in paths) else ""
+        member = ".narrow" if isinstance(parent, ast.Attribute) and parent.attr in _ASKS_WIDTH else ""
+        before = "".join(f"{owner}{member}(" for owner in reversed(self.owners))
+        edit = self.file.wrap(node, before, f"{'' if member else at})" * len(self.owners), Order.UNSEEN_ASIDE)
+        self.by_node[node, Order.UNSEEN_ASIDE] = edit
+        return None
+
+    def _refuse(self, node: ast.AST | None = None) -> None:
+        """Before the present statement: always, or if `node` is the streams."""
+        statement, value = self.statement, self.file.text(node) if isinstance(node, ast.Name) else ""
+        if self.file.text(statement).startswith("elif"):
+            test = statement.test  # type: ignore[attr-defined]
+            self.by_node[statement, Order.REFUSAL] = self.file.wrap(
+                test, f"{self.owners[0]}.refuse({value}) or (", ")", Order.REFUSAL
+            )
+        else:
+            code = "; ".join(f"{owner}.refuse({value})" for owner in self.owners)
+            self.by_node[statement, Order.REFUSAL] = self.file.insert_before(statement, code, Order.REFUSAL)
+
+    def _edits_a_copy(self, target: ast.AST | None) -> bool:
+        root = target and _root(target, _VIEWS)
+        return isinstance(root, ast.Name) and bool(self.state.get(root.id, set()) & {COPY, READ})
+
+    def aside(self, node: ast.AST) -> None:
+        self._aside(node, list(self._operands(ast.Expr(node) if isinstance(node, ast.expr) else node)))
+
+    def _aside(self, node: ast.AST, operands: list[ast.expr]) -> None:
+        for operand in operands:
+            self._wrap(operand)
+        for call in ast.walk(node):
+            if isinstance(call, ast.Call) and call not in self.seen.ran and (target := _edited_by(call)):
+                root = _root(target, _VIEWS)
+                if self._edits_a_copy(target):
+                    self._refuse()
+                elif wide(self._held(root)) == {STREAMS}:
+                    self._refuse(root)
+
+    def _has_run_with_streams(self, node: ast.AST, operands: Sequence[ast.expr] = ()) -> bool:
+        """Leaving aside what made its `operands`."""
+        edited = [
+            span for span in (*self.written, *self.replaced, *self.collapses) if _within(span, self.file.span(node))
+        ]
+        is_edited = any(not any(_within(span, self.file.span(x)) for x in operands) for span in edited)
+        return is_edited or node in self.seen.takes or node in self.seen.gives
+
+    def carry(self, node: ast.expr, onward: bool) -> set[Path]:
+        if self.file.span(node) in self.collapses:
+            self.aside(node)
+            return set()
+        match node:
+            case ast.Name() | ast.Constant():
+                return self._held(node)
+            case ast.IfExp(test=test, body=one, orelse=other) if not self._is_settled(node):
+                self.aside(test)
+                return self.carry(one, onward) | self.carry(other, onward)
+            case ast.Tuple(elts=parts) | ast.List(elts=parts) if self._may_pack(parts):
+                return {(i, *p) for i, part in enumerate(parts) for p in self._packed(part, onward and i == 0)}
+            case ast.Dict(keys=keys, values=parts) if all(isinstance(key, ast.Constant) for key in keys):
+                pairs: list[Any] = list(zip(keys, parts, strict=True))
+                return {(key.value, *p) for key, part in pairs for p in self._packed(part, onward and len(parts) == 1)}
+            case ast.BinOp(op=ast.Add(), left=left, right=right) if self.seen.hands_on and (
+                isinstance(left, ast.Tuple) or self._is_container(left)
+            ):
+                if not self._is_container(right):
+                    self.aside(right)
+                return self.carry(left, onward)
+            case ast.Call() if self._block_returns(node) is not None:
+                self._into_block(node)
+                return self._held(node)
+            case ast.Call(func=function, args=parts, keywords=keywords) if self.seen.hands_on and self._builds(
+                function
+            ):
+                fields = [*enumerate(parts), *((keyword.arg, keyword.value) for keyword in keywords)]
+                found = {(key, *p) for key, part in fields for p in self._packed(part, False)}
+                return found | {(0, *path[1:]) for path in found if path[0] == fields[0][0]}
+            case ast.Subscript(value=inner) | ast.Attribute(value=inner) if self._is_container(inner):
+                self.carry(inner, onward)
+                return self._held(node)
+            case ast.Attribute(value=inner, attr=name) | ast.Call(func=ast.Attribute(value=inner, attr=name)) if (
+                name in _SAME_ON_STREAMS and not self._has_run_with_streams(node) and node not in self.seen.ran
+            ):
+                for argument in (*getattr(node, "args", ()), *getattr(node, "keywords", ())):
+                    self.aside(argument)
+                return self.carry(inner, onward)
+        return self._computed(node, onward)
+
+    def _may_pack(self, parts: list[ast.expr]) -> bool:
+        """A loop's growing tuple of hidden states is not followed. They are collapsed as they go in."""
+        return self.seen.hands_on or not any(isinstance(part, ast.Starred) for part in parts)
+
+    def _packed(self, part: ast.expr, onward: bool) -> set[Path]:
+        if isinstance(part, ast.Starred):
+            return set() if self._is_container(part.value) else self._computed(part.value, False) & set()
+        return {path for path in wide(self.carry(part, onward)) if len(path) < 2}
+
+    def _builds(self, function: ast.expr) -> bool:
+        classes = [value for value in self.callees.values(function) if isinstance(value, type)]
+        return any(not issubclass(cls, nn.Module) for cls in classes)
+
+    def _computed(self, node: ast.expr, onward: bool) -> set[Path]:
+        operands = list(self._operands(node))
+        if (
+            onward
+            and operands
+            and not self._has_run_with_streams(node, operands)
+            and self._for_each_stream(node, operands, "each")
+        ):
+            return {STREAMS}
+        self._aside(node, operands)
+        if onward and not operands and self._loses_streams(node):
+            self._refuse()
+        root = _root(node, _VIEWS)
+        is_view = root is not node and node not in self.seen.ran and STREAMS in self._held(root)
+        return self._held(node) | (
+            {COPY} if is_view or (node not in self.seen.ran and self._edits_a_copy(node)) else set()
+        )
+
+    def _loses_streams(self, node: ast.expr) -> bool:
+        """Whether it makes the trunk from a branch's input, in place of the write that was to follow."""
+        closes = isinstance(self.statement, ast.Return) or any(w.closer is self.statement for w in self.windows)
+        is_unseen = not any(part in self.seen.ran for part in ast.walk(node)) and not isinstance(node, ast.Name)
+        is_arm = isinstance(self.file.parents[node], ast.IfExp)
+        if closes and is_unseen and any(READ in self.state.get(name, ()) for name in names(node)):
+            if is_arm:
+                self.by_node[node, Order.REFUSAL] = self.file.wrap(
+                    node, f"({self.owners[0]}.refuse() or ", ")", Order.REFUSAL
+                )
+            return not is_arm and isinstance(self.statement, ast.Return) and self.file.parents[node] is self.statement
+        return False
+
+    def _how(self, node: ast.AST, operands: list[ast.expr], how: str) -> str:
+        """Code that runs a learned layer on the trunk is a site that was not seen, and must not run n times."""
+        for call in (part for part in ast.walk(node) if isinstance(part, ast.Call)):
+            if any(self.file.contains(call, operand) and operand is not call for operand in operands):
+                reached, root = self.callees.reached(call), _root(call.func)
+                is_unknown = (
+                    isinstance(call.func, ast.Name | ast.Subscript) and not reached and isinstance(root, ast.Name)
+                )
+                if is_unknown or any(map(_has_layers, reached)):
+                    return "idle"
+        return "idle" if how == "each" and self._is_in_unseen_site() else how
+
+    def _is_in_unseen_site(self) -> bool:
+        block = self.file.block(self.statement)
+        parts = [part for statement in block for part in ast.walk(statement)]
+        if any(part in self.seen.ran for part in parts) or self.file.parents[self.statement] is self.function:
+            return False
+        calls = [part for part in parts if isinstance(part, ast.Call) and self._block_returns(part) is None]
+        return any(isinstance(part, ast.Add) for part in parts) and any(
+            _has_layers(callee)
+            for call in calls
+            if names(call) & self.trunk_names
+            for callee in self.callees.reached(call)
+        )
+
+    def _is_impure(self, call: ast.Call) -> bool:
+        """Whether it might give another value, or change something, when it is repeated for each stream."""
+        if (
+            isinstance(call.func, ast.Attribute)
+            and hasattr(Tensor, call.func.attr)
+            and not self.callees.values(call.func)
+        ):
+            return call.func.attr.endswith("_")
+        called = self.callees.values(call.func)
+        packages = {(getattr(value, "__module__", None) or "").partition(".")[0] for value in called}
+        is_layer = called and all(isinstance(value, nn.Module) and not list(value.buffers()) for value in called)
+        return not is_layer and (
+            not called or next in called or not packages <= {"torch", "math", "builtins", "random"}
+        )
+
+    def _for_each_stream(self, node: ast.AST, operands: list[ast.expr], how: str, body: Any = None) -> bool:
+        """Puts `node`, or the pieces `body`, in a lambda for `Streams.unseen`. Returns False if it cannot go in one."""
+        inside = list(ast.walk(node))
+        if any(self._is_container(operand) and STREAMS not in self._held(operand) for operand in operands):
+            return False
+        hoisted = [
+            part
+            for part in inside
+            if isinstance(part, ast.Call)
+            and not any(self.file.contains(part, x) or self.file.contains(x, part) for x in operands)
+            and self._is_impure(part)
+        ] * (how != "aside")
+        hoisted = [part for part in hoisted if not any(self.file.contains(o, part) for o in hoisted if o is not part)]
+        early = [part for part in (*operands, *hoisted) if any(isinstance(x, ast.Call) for x in ast.walk(part))]
+        around = [outer for part in early for outer in self.file.ancestry(part) if outer in inside]
+        if (
+            len(self.owners) > 1
+            or "super" in names(node)
+            or any(isinstance(part, ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await) for part in inside)
+            or any(isinstance(outer, _CONDITIONAL) for outer in around)
+        ):
+            self._refuse(operands[0])
+            return True
+        how = how if how == "aside" else self._how(node, operands, how)
+        if how == "idle" and any(
+            isinstance(part, ast.Add) for s in self.file.block(self.statement) for part in ast.walk(s)
+        ):
+            self.unconverted.add(self.statement.lineno)
+        labels = {x: x.id if isinstance(x, ast.Name) else f"stream{i or ''}" for i, x in enumerate(operands)}
+        given = {label: x for x, label in labels.items()}
+        labels |= {part: f"operand{i or ''}" for i, part in enumerate(hoisted)}
+        renamed = [Edit(self.file.span(part), (label,)) for part, label in labels.items()]
+        text = (
+            body(lambda part: self.file.render(self.file.span(part), renamed))
+            if body
+            else self.file.render(self.file.span(node), renamed)
+        )
+        parameters = ", ".join([*given, *(labels[part] for part in hoisted)])
+        pieces: list[str | Span] = [f"{self.owners[0]}.unseen(lambda {parameters}: ({text})"]
+        for x in given.values():
+            pieces += [", ", x.id if isinstance(x, ast.Name) else self.file.span(x)]
+        for i, part in enumerate(hoisted):
+            pieces += [", " if i else ", shared=[", self.file.span(part), "]" if part is hoisted[-1] else ""]
+        pieces.append(")" if how == "each" else f', how="{how}")')
+        self.by_node.pop((node, Order.UNSEEN_ASIDE), None)
+        self.by_node[node, Order.UNSEEN] = Edit(self.file.span(node), tuple(pieces), Order.UNSEEN)
+        return True
+
+    def change(self, statement: ast.stmt) -> None:
+        target: Any = None
+        match statement:
+            case ast.Expr(value=ast.Call() as call) if self._block_returns(call) is not None:
+                return self._into_block(call)
+            case ast.Expr(value=ast.Call() as call):
+                target = _edited_by(call)
+            case ast.AugAssign(target=target) | ast.Assign(targets=[target]):
+                pass
+        root = target and _root(target)
+        paths = self.state.get(root.id, set()) if isinstance(root, ast.Name) else set()
+        has_run = any(part in self.seen.takes or part in self.seen.gives for part in ast.walk(statement))
+        if has_run or self._has_run_with_streams(statement) or STREAMS not in paths:
+            if paths & {COPY, READ} and not any(part in self.seen.ran for part in ast.walk(statement)):
+                self._refuse()
+            return self._looks_only(statement, has_run)
+        others = [x for x in self._operands(statement) if x is not root]
+        others = [
+            root,
+            *(x for x in others if not isinstance(x, ast.Name) or x.id != root.id),
+        ]
+        match statement:
+            case ast.Expr(value=call):
+                self._for_each_stream(call, others, "in place")
+            case ast.AugAssign(target=ast.Name(id=name), op=op, value=value) if type(op) in _OPERATORS:
+                self._for_each_stream(
+                    statement, others, "in place", lambda text: f"{name}.__{_OPERATORS[type(op)]}__({text(value)})"
+                )
+            case _ if len(others) == 1 and self._can_repeat(statement, root):
+                indent, name = self.file.indent(statement) or "", f"{root.id}_stream"
+                mentions = [part for part in ast.walk(statement) if isinstance(part, ast.Name) and part.id == root.id]
+                body = self.file.render(self.file.span(statement), [Edit(self.file.span(x), (name,)) for x in mentions])
+                deeper = indent + ("\t" if "\t" in indent else "    ")
+                loop = f"for {name} in {self.owners[0]}.unseen_streams({root.id}):\n{deeper}{body}"
+                self.by_node[statement, Order.UNSEEN] = Edit(self.file.span(statement), (loop,), Order.UNSEEN)
+            case _:
+                self._refuse(root)
+        return None
+
+    def _can_repeat(self, statement: ast.stmt, root: ast.Name) -> bool:
+        calls = [part for part in ast.walk(statement) if isinstance(part, ast.Call)]
+        is_pure = not any(self._is_impure(call) or any(map(_has_layers, self.callees.reached(call))) for call in calls)
+        return is_pure and len(self.owners) == 1 and self.file.has_own_line(statement)
+
+    def _looks_only(self, statement: ast.stmt, has_run: bool) -> None:
+        """A function that is handed the trunk and whose result is dropped may mean to change it, so that is watched."""
+        match statement:
+            case ast.Expr(value=ast.Call(func=function) as call) if not has_run and call not in self.seen.ran:
+                operands = list(self._operands(call))
+                is_handed = any(
+                    self.file.parents[x] is call or isinstance(self.file.parents[x], ast.keyword) for x in operands
+                )
+                if is_handed and self.callees.values(function) and print not in self.callees.values(function):
+                    if self._for_each_stream(call, operands, "aside"):
+                        return
+            case ast.AugAssign(target=ast.Name(id=name), value=value) if self.seen.hands_on and any(
+                wide(self.state.get(name, ()))
+            ):
+                return self.aside(value)
+        dropped = statement.value if isinstance(statement, ast.Expr) else statement
+        self._aside(statement, list(self._operands(dropped)))
+
+    def leave_window(self, statement: ast.stmt) -> None:
+        if any(part in self.seen.ran for part in ast.walk(statement)):
+            return
+        for window in self.windows:
+            held = [name for name in window.variables if self.state.get(name) == {READ}]
+            loop = next((x for x in self.file.ancestry(statement) if isinstance(x, ast.For | ast.While)), None)
+            stays = (
+                not isinstance(statement, ast.Return)
+                and loop
+                and not (window.closer and self.file.contains(loop, window.closer))
+            )
+            is_early = (
+                window.closer is not None
+                and window.closer is not statement
+                and not self.file.contains(window.closer, statement)
+            )
+            if held and is_early and not stays:
+                code = "; ".join(f"{name} = {window.skip}.source" for name in held)
+                self.by_node[statement, Order.ALIAS] = self.file.insert_before(statement, code, Order.ALIAS)
+                self.state |= {name: {STREAMS} for name in held}
+
+
+def _within(inner: Span, outer: Span) -> bool:
+    return outer[0] <= inner[0] and inner[1] <= outer[1]
