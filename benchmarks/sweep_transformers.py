@@ -2,20 +2,16 @@
 
     python -m benchmarks.sweep_transformers [model_type ...]
 
-A conversion counts if `transform` accepts it, which includes its check against the graph rewrite under
-random routing, if it finds at least one site a layer, and if the model then gives its original logits and
-hidden states on a batch of another shape.
+`sweeping.outcome` says when a conversion counts. This sweep also wants at least one site a layer.
 """
 
 import sys
-import warnings
-from collections import Counter
 
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-import mhc_compile as mhc
+from benchmarks import sweeping
 
 SIZES = {
     32: "hidden_size d_model n_embd embedding_size emb_dim word_embed_proj_dim embed_dim embedding_dim lru_width "
@@ -79,34 +75,15 @@ def run(model):
     return [output.logits, *(x for x in getattr(output, "hidden_states", None) or () if torch.is_tensor(x))]
 
 
-def outcome(model):
-    before = run(model)
-    try:
-        mhc.transform(model)
-    except mhc.AlreadyConverted:
-        return "has mHC already", ""
-    except mhc.UnsupportedModel as error:
-        return "refused", str(error)
-    after, report = run(model), mhc.report(model)
-    exact = all(a.shape == b.shape and (a - b).norm() <= 1e-3 * b.norm() for a, b in zip(after, before, strict=True))
-    stacks = len({site.stack for site in report.sites})
-    detail = f"{len(report.sites)} sites in {stacks} stacks"
-    return "converted" if exact and len(report.sites) >= len(before) - 2 else "WRONG", detail
-
-
 def main(chosen):
-    warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    names = {name for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if not chosen or kind in chosen}
-    counts = Counter()
-    for name in sorted(names):
-        torch.manual_seed(0)
+    names = sorted({name for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if not chosen or kind in chosen})
+
+    def attempt(name):
         model = tiny_model(getattr(transformers, name, None))
-        result, detail = ("does not run at a tiny size", "") if model is None else outcome(model)
-        counts[result] += 1
-        print(f"{name:45} {result:16} {detail}", flush=True)
-    print(f"transformers {transformers.__version__}:", ", ".join(f"{n} {result}" for result, n in counts.items()))
-    return counts["WRONG"]
+        return model and sweeping.outcome(model, None, run, fewest_sites=len(run(model)) - 2)
+
+    return sweeping.sweep(f"transformers {transformers.__version__}", names, attempt)
 
 
 if __name__ == "__main__":

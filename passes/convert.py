@@ -119,7 +119,7 @@ def _in_train_mode(c: Conversion, run: Callable[[Inputs], Result]) -> Result | s
 
 
 def add_training_paths(c: Conversion) -> Conversion:
-    """Also edits the paths that run only in training, if they go through the same sites. If not, the guards have them."""
+    """Also edits the paths that run only in training, if they go through the same sites. Else they are guarded."""
     assert c.source is not None
     if not c.source.depends_on_training():
         return c

@@ -142,8 +142,8 @@ class Streams(Routing):
     def unseen(self, function: Callable[..., Any], *xs: Any, shared: Sequence[Any] = (), how: str = "each") -> Any:
         """`function(*xs, *shared)`, for code that did not meet the streams during conversion.
 
-        `how` is "each" stream, each stream "in place", once on the collapsed streams ("aside"), or "idle" for code that
-        is refused unless it hands the trunk back untouched.
+        `how` is "each" stream, each stream "in place", once on the collapsed streams ("aside"), or "idle" for code
+        that is refused unless it hands the trunk back untouched.
         """
         if not any(self.is_wide(x) for x in xs):
             return function(*xs, *shared)
@@ -182,18 +182,19 @@ class Streams(Routing):
         """Applies `function(*streams, *shared)` to each stream.
 
         `how` names a shortcut that holds for the function: "rows" if it treats every token alike and alone,
-        "reshape" if it only regroups tokens. All streams get the same random numbers; "random" keeps that so in a graph.
+        "reshape" if it only regroups tokens. All streams draw the same numbers; "random" keeps that so in a graph.
         """
         x = xs[0].before if isinstance(xs[0], _Parts) else xs[0]
         if not self.is_wide(x):
             xs = tuple(map(self, xs))
             return function(*xs, *shared)
-        if how == "reshape":
-            return x.reshape(*function(self.narrow(x), *shared).shape[:-1], self.row)
+        if how == "reshape" and isinstance(like := function(self.narrow(x), *shared), Tensor):
+            return x.reshape(*like.shape[:-1], self.row)
         xs = tuple(each if isinstance(each, _Parts) else self.for_model(each) for each in xs)
         if how == "rows":
             rows = [self.unpack(x, self.touched).flatten(max(-3, -1 - x.ndim), -2) for x in xs]
-            return self.join([function(*rows, *shared).reshape(*x.shape[:-1], self.touched * self.width)], x)
+            if isinstance(result := function(*rows, *shared), Tensor):
+                return self.join([result.reshape(*x.shape[:-1], self.touched * self.width)], x)
         if how == "random" and not can_rewind(x.device):
             mapped = torch.vmap(lambda *streams: function(*streams, *shared), -2, -2, randomness="same")
             return self.join([mapped(*(self.unpack(x, self.touched) for x in xs)).flatten(-2)], x)

@@ -26,7 +26,7 @@ WAY_OUT = "Trace the model with torch.export and transform the result, or place 
 
 
 class Decisions(TorchFunctionMode):
-    """Notes a run's discrete choices, such as a router's, or repeats another run's, so that rounding cannot tip them."""
+    """Notes a run's discrete choices, such as a router's, or repeats another's, so that rounding cannot tip them."""
 
     def __init__(self, earlier: Iterable[tuple[Any, Any]] = ()) -> None:
         super().__init__()
@@ -71,6 +71,8 @@ def _observe(model: nn.Module, capture: Capture, run: Any) -> list[tuple[str, Te
     seen: list[tuple[str, Tensor]] = []
     connections = [(name, module) for name, module in model.named_modules() if isinstance(module, Connection)]
 
+    order = {f"the input of {name}": i for i, (name, _) in enumerate(connections)}
+
     def note(name: str, x: Tensor) -> None:
         rows = x.flatten(0, -2)
         seen.append((f"the input of {name}", rows[:: max(1, len(rows) // 64)].clone()))
@@ -86,6 +88,7 @@ def _observe(model: nn.Module, capture: Capture, run: Any) -> list[tuple[str, Te
     finally:
         for hook in hooks:
             hook.remove()
+    seen.sort(key=lambda pair: order[pair[0]])  # two sites that open at one statement may do so in either order
     return seen + [("the model's output", output) for output in outputs]
 
 

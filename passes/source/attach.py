@@ -64,10 +64,11 @@ def attach(model: nn.Module, plan: Plan, source: SourcePlan, options: Options) -
         if id(home) not in streams:
             streams[id(home)] = build(Streams, stack[-1].end, options, home.module.training)
             streams[id(home)].add_to(home.module, home.name)
-            for user in home.users - {home.module}:
-                vars(user)[home.name] = streams[id(home)]  # a reference, not a child: the state dict lists it once
+            for user, name in home.users.items():
+                vars(user)[name] = streams[id(home)]  # a reference, not a child: the state dict lists it once
             if home.exit is not None:
-                keys = [path[0] for path in source.guards.returns.get(home.exit, ()) if len(path) == 1] or None
+                returned = [path[0] for path in source.guards.returns.get(home.exit, ()) if len(path) == 1]
+                keys = home.exit_items or returned or None
                 home.exit.register_forward_hook(partial(streams[id(home)].collapse_output, at=keys), prepend=True)
             hooks = dict.fromkeys(source.guards.never_ran.items(), streams[id(home)].refuse_input)
             hooks |= dict.fromkeys(source.guards.left_plain.items(), streams[id(home)].collapse_input)

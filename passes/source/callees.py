@@ -36,7 +36,7 @@ def _attribute(value: Any, name: str) -> Any:
         return value if name in ("forward", "__call__") else list(value.children())
     if inspect.ismodule(value):
         return vars(value).get(name, _MISSING)
-    found = inspect.getattr_static(value, name, _MISSING)
+    found = _MISSING if isinstance(value, list | tuple | dict) else inspect.getattr_static(value, name, _MISSING)
     is_method = inspect.isfunction(found) and not isinstance(value, type) and name not in getattr(value, "__dict__", ())
     return MethodType(found, value) if is_method else found
 

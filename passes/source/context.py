@@ -45,6 +45,21 @@ class Method(NamedTuple):
         return self.file.line_starts[self.tree.lineno - 1], max(end, self.file.data.find(b"\n", end))
 
 
+@dataclass(eq=False)
+class Home:
+    """The home of a stack's `Streams`."""
+
+    module: nn.Module
+    name: str
+    users: dict[nn.Module, str] = field(default_factory=dict)
+    """The other modules that refer to it, each under a name."""
+    exit: nn.Module | None = None
+    exit_items: list[int] = field(default_factory=list)
+    blocks: set[nn.Module] = field(default_factory=set)
+    widths: tuple[int, int] = (0, 0)
+    """Plain, and with the streams."""
+
+
 @dataclass
 class Context:
     edits: dict[Method, set[Edit]] = field(default_factory=lambda: defaultdict(set))

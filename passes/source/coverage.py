@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from mhc_compile.passes.source.context import Context, Method
+from mhc_compile.passes.source.context import Context, Home, Method
 from mhc_compile.passes.source.flow import STREAMS, merged
 from mhc_compile.passes.source.guards import Guard
 from mhc_compile.passes.source.seen import Path, Seen, Variables
@@ -46,7 +46,7 @@ def _expression(path: list[str]) -> str:
 
 
 class _Coverage:
-    def __init__(self, context: Context, model: nn.Module, blocks: dict[nn.Module, tuple[nn.Module, str]]) -> None:
+    def __init__(self, context: Context, model: nn.Module, blocks: dict[nn.Module, list[Home]]) -> None:
         self.context, self.blocks, self.result = context, blocks, Guards()
         self.paths = {module: path.split(".") if path else [] for path, module in model.named_modules()}
         self.model, self.by_function = model, {(m.module, m.code): m for m in context.seen}
@@ -83,13 +83,13 @@ class _Coverage:
             self.result.left_alone += [LeftAlone(method.file.name, line, reason) for line in sorted(guard.unconverted)]
         return self.summaries[method]
 
-    def other_methods(self, widths: dict[tuple[nn.Module, str], tuple[int, int]]) -> Iterator[tuple[Method, Seen]]:
+    def other_methods(self) -> Iterator[tuple[Method, Seen]]:
         """The methods, of any module around a block, that name the child on the way to it."""
-        towards: dict[nn.Module, dict[str, set[tuple[nn.Module, str]]]] = defaultdict(lambda: defaultdict(set))
-        for block, home in self.blocks.items():
+        towards: dict[nn.Module, dict[str, set[Home]]] = defaultdict(lambda: defaultdict(set))
+        for block, homes in self.blocks.items():
             path = self.paths[block]
             for depth, name in enumerate(path):
-                towards[self.model.get_submodule(".".join(path[:depth]))][name].add(home)
+                towards[self.model.get_submodule(".".join(path[:depth]))][name].update(homes)
         for module, children in towards.items():
             for owner, code in methods_of(type(module)):
                 homes = {home for name in _names_in(code) & children.keys() for home in children[name]}
@@ -100,33 +100,32 @@ class _Coverage:
                         raise UnsupportedModel(cause, "Import it again.", code.co_filename, code.co_firstlineno)
                     if found and found[1].args.args:
                         method = Method(module, owner, code, *found)
-                        yield method, Seen({self._streams(method, home): widths[home] for home in homes})
+                        yield method, Seen({self._streams(method, home): home.widths for home in homes})
 
     def _calls_something(self, code: CodeType) -> bool:
         found = self.context.tree(code)
         return not found or any(isinstance(node, ast.Call) for node in ast.walk(found[1]))
 
-    def _streams(self, method: Method, home: tuple[nn.Module, str]) -> str:
+    def _streams(self, method: Method, home: Home) -> str:
         """The expression for a stack's `Streams`, which a module inside the stack's owner has a reference to."""
-        own, theirs = self.paths[method.module], self.paths[home[0]]
-        return f"{method.self_name}{_expression(theirs[len(own) :] if theirs[: len(own)] == own else [])}.{home[1]}"
+        if method.module in home.users:
+            return f"{method.self_name}.{home.users[method.module]}"
+        return f"{method.self_name}{_expression(self.paths[home.module][len(self.paths[method.module]) :])}.{home.name}"
 
 
-def guard_unseen(
-    context: Context,
-    model: nn.Module,
-    blocks: dict[nn.Module, tuple[nn.Module, str]],
-    widths: dict[tuple[nn.Module, str], tuple[int, int]],
-    ran: set[nn.Module],
-) -> Guards:
-    """`blocks` are the modules that take and give streams, each with the owner and the name of its stack's `Streams`."""
+def guard_unseen(context: Context, model: nn.Module, homes: list[Home], ran: set[nn.Module]) -> Guards:
+    """`ran` are the modules that were called at all."""
+    blocks: dict[nn.Module, list[Home]] = {}
+    for home in homes:
+        for block in home.blocks:
+            blocks.setdefault(block, []).append(home)
     entries: dict[ast.AST, Variables] = {}  # a first block may be given the streams too, once it is moved or repeated
     for seen in context.seen.values():
         entries |= {function: merged(entries.get(function), own) or {} for function, own in seen.entry.items()}
     for seen in context.seen.values():
         seen.entry |= {function: entries[function] for function in seen.entry}
     coverage = _Coverage(context, model, blocks)
-    for method, seen in [*context.seen.items(), *coverage.other_methods(widths)]:
+    for method, seen in [*context.seen.items(), *coverage.other_methods()]:
         coverage.guard(method, seen)
     coverage.result.returns = {block: coverage.returns_of(block) or set() for block in blocks}
     coverage.result.never_ran = {

@@ -204,6 +204,6 @@ class Flow(ABC):
 
 
 def item(paths: set[Path], key: object) -> set[Path]:
-    """Of a container if it may be one. Otherwise an item of the streams, along their first dimension, is streams too."""
+    """Of a container if it may be one. Otherwise of the streams, whose items are streams too."""
     inner = {path for path in wide(paths) if path}
     return {path[1:] for path in inner if path[0] == key} if inner else wide(paths)

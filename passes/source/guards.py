@@ -36,7 +36,7 @@ def _has_layers(value: Any) -> bool:
     if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
         used = [getattr(value.__self__, name, None) for name in value.__code__.co_names if name in dir(value.__self__)]
         return any(isinstance(part, MethodType) or _has_layers(part) for part in used)
-    return isinstance(value, nn.Module) and any(parameter.ndim > 1 for parameter in value.parameters())
+    return isinstance(value, nn.Module) and any(sum(size > 1 for size in p.shape) > 1 for p in value.parameters())
 
 
 def _root(node: ast.AST, through: set[str] | None = None) -> ast.AST:
@@ -251,7 +251,7 @@ class Guard(Flow):
                 pairs: list[Any] = list(zip(keys, parts, strict=True))
                 return {(key.value, *p) for key, part in pairs for p in self._packed(part, onward and len(parts) == 1)}
             case ast.BinOp(op=ast.Add(), left=left, right=right) if self.seen.hands_on and (
-                isinstance(left, ast.Tuple) or self._is_container(left)
+                isinstance(left, ast.Tuple | ast.List) or self._is_container(left)
             ):
                 if not self._is_container(right):
                     self.aside(right)
@@ -289,8 +289,17 @@ class Guard(Flow):
         classes = [value for value in self.callees.values(function) if isinstance(value, type)]
         return any(not issubclass(cls, nn.Module) for cls in classes)
 
+    def _has_blocks_ahead(self) -> bool:
+        """After the last block of the method that loops over them, the stack has ended."""
+        loops = [node for node in self.file.ancestry(self.statement) if isinstance(node, ast.For | ast.While)]
+        start = self.file.span(loops[-1] if loops else self.statement)[0]
+        calls = [node for node in ast.walk(self.method.tree) if isinstance(node, ast.Call)]
+        later = [*self.seen.windows, *(call for call in calls if self._block_returns(call) is not None)]
+        return any(self.file.span(node)[0] >= start for node in later)
+
     def _computed(self, node: ast.expr, onward: bool) -> set[Path]:
         operands = list(self._operands(node))
+        onward = onward and (not operands or self.seen.hands_on or self._has_blocks_ahead())
         if (
             onward
             and operands
@@ -460,15 +469,15 @@ class Guard(Flow):
                 is_handed = any(
                     self.file.parents[x] is call or isinstance(self.file.parents[x], ast.keyword) for x in operands
                 )
-                if is_handed and self.callees.values(function) and print not in self.callees.values(function):
-                    if self._for_each_stream(call, operands, "aside"):
-                        return
+                is_known = any(value is not print for value in self.callees.values(function) if callable(value))
+                if is_handed and is_known and self._for_each_stream(call, operands, "aside"):
+                    return None
             case ast.AugAssign(target=ast.Name(id=name), value=value) if self.seen.hands_on and any(
                 wide(self.state.get(name, ()))
             ):
                 return self.aside(value)
         dropped = statement.value if isinstance(statement, ast.Expr) else statement
-        self._aside(statement, list(self._operands(dropped)))
+        return self._aside(statement, list(self._operands(dropped)))
 
     def leave_window(self, statement: ast.stmt) -> None:
         if any(part in self.seen.ran for part in ast.walk(statement)):

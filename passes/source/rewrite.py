@@ -3,7 +3,7 @@
 import ast
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -13,7 +13,7 @@ from mhc_compile.passes.capture.recorder import Capture
 from mhc_compile.passes.detect.candidates import Site
 from mhc_compile.passes.detect.plan import Plan
 from mhc_compile.passes.source import sites
-from mhc_compile.passes.source.context import Context, Method, refusal
+from mhc_compile.passes.source.context import Context, Home, Method, refusal
 from mhc_compile.passes.source.coverage import Guards, guard_unseen
 from mhc_compile.passes.source.sites import Placement
 from mhc_compile.passes.source.syntax import Edit
@@ -28,19 +28,6 @@ class Slot(NamedTuple):
     module: nn.Module
     name: str
     layer: nn.Module | int | None = None
-
-
-@dataclass
-class Home:
-    """The home of a stack's `Streams`."""
-
-    module: nn.Module
-    name: str
-    users: set[nn.Module] = field(default_factory=set)
-    exit: nn.Module | None = None
-    blocks: set[nn.Module] = field(default_factory=set)
-    widths: tuple[int, int] = (0, 0)
-    """Plain, and with the streams."""
 
 
 @dataclass
@@ -71,9 +58,7 @@ class SourcePlan:
         return [*sites, *(id(home) for home in self.homes)]
 
     def with_guards(self, model: nn.Module, ran: set[nn.Module]) -> "SourcePlan":
-        blocks = {block: (home.module, home.name) for home in self.homes for block in home.blocks}
-        widths = {(home.module, home.name): home.widths for home in self.homes}
-        return replace(self, guards=guard_unseen(self.context, model, blocks, widths, ran))
+        return replace(self, guards=guard_unseen(self.context, model, self.homes, ran))
 
     def depends_on_training(self) -> bool:
         """Whether an edited method has an `if` on the training flag, and so may have paths that were not seen."""
@@ -85,8 +70,15 @@ class SourcePlan:
         )
 
 
-def _is_deferred(placement: Placement) -> bool:
-    return placement.skip_step is placement.call.last
+def _mark_overlaps(placements: list[Placement]) -> None:
+    """Finds the sites that are open while another in the same call is, as where two trunks attend to each other."""
+    by_call, crowded = defaultdict(list), set[ast.stmt]()
+    for placement in sorted(placements, key=lambda placement: placement.times):
+        still_open = [other for other in by_call[placement.call] if other.times[1] > placement.times[0]]
+        crowded |= {each.statement for other in still_open for each in (other, placement)}
+        by_call[placement.call] = still_open + [placement] * (placement.skip_step is not placement.call.last)
+    for placement in placements:
+        placement.lane = placement.source if placement.statement in crowded else ""
 
 
 class SourcePlanner:
@@ -115,22 +107,38 @@ class SourcePlanner:
                 others = {id(other) for other in self.homes.values() if other.module is editor.loop.module}
                 home = Home(editor.loop.module, STREAMS + (f"_{len(others)}" if others else ""))
             self.homes |= dict.fromkeys(attributes, home)
-            editor.edit(home.name, self.spec, {other.sites[0].width for other in editors if other.loop is editor.loop})
-            home.users |= editor.users | editor.blocks
+            homes.append(home)
+        for editor, home in zip(editors, homes, strict=True):
+            editor.edit(
+                partial(self._reference, home),
+                self.spec,
+                {other.sites[0].width for other in editors if other.loop is editor.loop},
+            )
+            for block in editor.blocks:
+                self._reference(home, block)
             home.blocks |= editor.blocks
             home.widths = editor.width, self.spec.row(editor.width) if self.spec.streams > 1 else editor.width
-            home.exit = home.exit or editor.exit
-            homes.append(home)
+            home.exit, home.exit_items = (home.exit, home.exit_items) if home.exit else (editor.exit, editor.exit_items)
         return SourcePlan(
             {m: set(edits) for m, edits in self.context.edits.items()}, slots, homes, placements, self.context
         )
 
+    def _reference(self, home: Home, module: nn.Module) -> str:
+        """The attribute under which a module knows a stack's `Streams`. It may know those of several."""
+        if module is not home.module and module not in home.users:
+            others = set(self.homes.values())
+            taken = {other.name if other.module is module else other.users.get(module) for other in others}
+            names = (home.name, *(f"{home.name}_ref{i or ''}" for i in range(len(others))))
+            home.users[module] = next(name for name in names if name not in taken)
+        return home.users.get(module, home.name)
+
     def _place(self, all_sites: list[Site]) -> tuple[dict[Site, Placement], dict[Site, str | None]]:
         """Also finds, where one line of one module serves several layers, the variable that tells them apart."""
         placements = {site: sites.place(self.context, site) for site in all_sites}
+        _mark_overlaps(list(placements.values()))
         groups, keys = defaultdict(list), dict[Site, str | None]()
         for placement in placements.values():
-            groups[placement.method.module, placement.statement].append(placement)
+            groups[placement.method.module, placement.statement, placement.lane].append(placement)
         for group in groups.values():
             key, weights = None, {placement.site.weight for placement in group}
             if len(weights) > 1:
@@ -153,19 +161,11 @@ class SourcePlanner:
             for placement in group:
                 placement.reused = reused
             keys |= dict.fromkeys((placement.site for placement in group), key)
-        by_call = defaultdict(list)
-        for placement in placements.values():
-            by_call[placement.call].append(placement)
-        ordered = [sorted(group, key=lambda placement: placement.times) for group in by_call.values()]
-        couples = [(a, b) for group in ordered for i, a in enumerate(group) for b in group[i + 1 : i + 8]]
-        crowded = {p.statement for a, b in couples if b.times[0] < a.times[1] and not _is_deferred(a) for p in (a, b)}
-        for placement in placements.values():
-            placement.overlaps = placement.statement in crowded
         return placements, keys
 
     def _slot(self, placement: Placement, key: str | None) -> Slot:
         module, site = placement.method.module, placement.site
-        by_weight, by_line = (module, site.weight), placement.statement
+        by_weight, by_line = (module, site.weight, placement.lane), (placement.statement, placement.lane)
         name = (not key and self.names.get(by_weight)) or self.names.get(by_line)
         if not name:
             path = site.weight.removeprefix(f"{site.block if key else self.paths[module]}.")

@@ -35,8 +35,8 @@ class Placement:
     skip_name: str = "skip"
     reused: bool = False
     """Whether the method uses x again after the site, when later sites may have run."""
-    overlaps: bool = False
-    """Whether another site of the method is open at the same time."""
+    lane: str = ""
+    """If another site of the method is open at the same time, the variable that tells this one's trunk from theirs."""
     rebound: list[str] = field(default_factory=list)
 
     @property
@@ -198,7 +198,7 @@ def edit(context: Context, placement: Placement, connection: str) -> None:
     conditional = (
         isinstance(closer, ast.If | ast.Try) and step_of(site.out).within(placement.call) is placement.skip_step
     )
-    outlives = conditional or placement.reused or placement.overlaps
+    outlives = conditional or placement.reused or placement.lane
     skip = connection.split(".")[1].removesuffix("mhc") + "skip" if outlives else "skip"
     while skip in names(method.tree) | names(method.tree, ast.Store) | set(method.code.co_varnames):
         skip = f"mhc_{skip}"

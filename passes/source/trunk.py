@@ -2,7 +2,7 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -30,11 +30,10 @@ class TrunkEditor:
         """The calls that see the streams."""
         self.codes = {call.code for call in self.aware}
         self.loop = self._loop_call([*ends, step_of(self.sites[-1].end)])
-        self.name, self.width = "", self.sites[0].width
+        self.width = self.sites[0].width
+        self.exit_items: list[int] = []
         self.blocks: set[Any] = set()
         """The modules that take or give the streams."""
-        self.users: set[nn.Module] = set()
-        """The modules whose edited code refers to the stack's `Streams`."""
         self.exit: nn.Module | None = None
         """A block whose output is to be collapsed by a hook, where the loop around it goes on."""
 
@@ -51,8 +50,7 @@ class TrunkEditor:
         return methods[-1]
 
     def streams(self, method: Method) -> str:
-        self.users.add(method.module)
-        return f"{method.self_name}.{self.name}"
+        return f"{method.self_name}.{self.reference(method.module)}"
 
     def _through_streams(self, method: Method, node: ast.AST, member: str = "") -> Edit:
         """Where stacks share the code, the narrowest goes inside, so that none collapses another's result."""
@@ -75,9 +73,9 @@ class TrunkEditor:
         method = seeing and self.context.method(seeing.call)
         return (seeing, method) if seeing and method else None
 
-    def edit(self, name: str, spec: Spec, widths: set[int]) -> None:
-        """`widths` are those of all the stacks that the same method runs."""
-        self.name, passes_by = name, spec.row(self.width) > spec.definition.trunk_streams(spec) * self.width
+    def edit(self, reference: Callable[[nn.Module], str], spec: Spec, widths: set[int]) -> None:
+        """`reference` names the stack's `Streams` in a module. `widths` are those of all that the same method runs."""
+        self.reference, passes_by = reference, spec.row(self.width) > spec.definition.trunk_streams(spec) * self.width
         for site in self.sites:
             for step, ops in self._expressions(site.trunk):
                 if how := each.mode(self.context, step, ops, self.wide, site.width, edit_everything=passes_by):
@@ -113,7 +111,7 @@ class TrunkEditor:
                     self.context.check_current(call.steps[0])
                 continue
             seen, steps = self.context.seen[method], steps_of(call)
-            seen.streams[f"{method.self_name}.{self.name}"] = self.width, row
+            seen.streams[self.streams(method)] = self.width, row
             seen.hands_on |= call is not self.loop and call.code is method.code
             function = self.context.tree(call.code)
             if call is not self.loop and function and steps:
@@ -256,7 +254,18 @@ class TrunkEditor:
             raise refusal(made_by, "The stack ends in the middle of this loop, and not at the end of a module.")
         depth = len(call.scope)
         self.exit = next(s.call.module for s in reversed(list(step_of(end).ancestry())) if len(s.call.scope) > depth)
+        self.exit_items = self._returned_at(
+            next(s.call for s in step_of(end).ancestry() if s.call.caller is made_by), end
+        )
         return facts(made_by.made[-1]).index + 1
+
+    def _returned_at(self, call: Call, value: Node) -> list[int]:
+        """Where `value` lies in a tuple that the call returned, which may also hold another stack's streams."""
+        returned = call.last and self.context.tree(call.code) and self.context.statements(call.last)[-1:]
+        match returned:
+            case [ast.Return(value=ast.Tuple(elts=parts))] if call.last:
+                return [i for i, part in enumerate(parts) if self.context.holders(call.last, value, part)]
+        return []
 
     def _stashes(self, ambiguous: bool) -> None:
         """Collapses the trunk where the loop puts it aside, as hidden states, also under flags that were off.

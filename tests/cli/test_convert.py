@@ -197,3 +197,88 @@ def test_the_help_says_that_the_file_is_executed(run):
         "executed" in run(*command, "--help")[1]
         for command in ([], ["convert"], ["inspect"], ["plan"], ["bench"], ["compare"])
     )
+
+
+SMALL = """
+import torch
+from torch import nn
+
+
+class Block(nn.Module):
+    def __init__(self, width, crosses):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(width, width) / 4)
+        self.cross = nn.Linear(width, width) if crosses else None
+
+    def forward(self, x):
+        x = x + nn.functional.linear(x.tanh(), self.weight.to(x.dtype))
+        if self.cross is not None:
+            x = x + self.cross(x)
+        return x
+
+
+class Net(nn.Module):
+    def __init__(self, width=16, layers=3):
+        super().__init__()
+        self.embed = nn.Embedding(40, width)
+        self.blocks = nn.ModuleList(Block(width, i % 2) for i in range(layers))
+
+    def forward(self, tokens, normalise=False):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x)
+            if normalise:
+                x = x / x.norm(dim=-1, keepdim=True)
+        return x
+"""
+WITH_INIT_LOOP = """
+
+class LM(nn.Module):
+    def __init__(self, width=16, layers=3):
+        super().__init__()
+        self.body = Net(width, layers)
+        for parameter in self.parameters():
+            nn.init.normal_(parameter, std=0.2)
+
+    def forward(self, tokens, normalise=False):
+        return self.body(tokens, normalise)
+"""
+
+
+@pytest.mark.parametrize("name", ["Net", "LM"])
+def test_cast_weights_optional_sites_unseen_lines_and_init_loops_get_the_real_edit(run, name):
+    Path("net.py").write_text(SMALL + WITH_INIT_LOOP)
+    code, out = run("net.py", "--build", f"{name}()")
+    assert code == 0 and "calls mhc.transform" not in out, out
+    plain, model = (runpy.run_path(file)[name](24, 5) for file in ("net.py", "net_mhc.py"))
+    model.load_state_dict(plain.state_dict(), strict=False)
+    ids = torch.randint(40, (2, 5))
+    assert len(mhc.report(model).sites) == 7
+    assert all(oracle.error(model(ids, flag), plain(ids, flag)) < 1e-5 for flag in (False, True))
+
+
+def test_a_file_that_calls_transform_builds_at_other_widths(run):
+    Path("net.py").write_text(
+        "from torch import nn\n\n\nclass Net(nn.Sequential):\n    def __init__(self, width=16):\n"
+        "        super().__init__(*(nn.TransformerEncoderLayer(width, 2, 40) for _ in range(2)))\n"
+    )
+    assert "calls mhc.transform" in run("net.py", "--example-inputs", "(torch.randn(2, 5, 16),)")[1]
+    assert {site.connection.width for site in mhc.report(runpy.run_path("net_mhc.py")["Net"](32)).sites} == {32}
+
+
+def test_the_error_for_a_missing_set_up_call_shows_what_to_type(run):
+    needs_it = SMALL.replace("x = self.embed(tokens)", "x = self.embed(tokens) * self.scale")
+    Path("net.py").write_text(needs_it + "\n    def setup_caches(self):\n        self.scale = 2\n")
+    code, error = run("net.py")
+    assert code == 1 and run("net.py", "--build", error.split('--build "')[1].split('"')[0])[0] == 0
+
+
+def test_the_error_for_a_script_names_the_main_guard(run):
+    Path("net.py").write_text(SMALL + "\nrank = int({}['RANK'])\n")
+    assert 'if __name__ == "__main__":' in run("net.py")[1]
+
+
+def test_a_files_name_is_printed_as_text(run):
+    Path("a\x1b[2Jb.py").write_text(SMALL)
+    outputs = run("a\x1b[2Jb.py", "--diff")[1], run("a\x1b[2Jb.py", "--build", "Net(")[1]
+    assert all("a\\x1b[2Jb" in text and "\x1b" not in text for text in outputs)

@@ -134,8 +134,8 @@ def halve(x):
     x[..., 1] /= 2
 
 
-def mlp():
-    return nn.Sequential(nn.LayerNorm({width}), nn.Linear({width}, 4 * {width}), nn.Tanh(), nn.Linear(4 * {width}, {width}))
+def mlp(width={width}):
+    return nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.Tanh(), nn.Linear(4 * width, width))
 
 
 class Gate(nn.Module):

@@ -221,6 +221,22 @@ class Indexed(LanguageModel):
         return x
 
 
+class ReturnsAList(Block):
+    def forward(self, x):
+        outputs = [super().forward(x)] + [None]  # noqa: RUF005
+        return outputs
+
+
+class TakesTheFirst(LanguageModel):
+    def __init__(self):
+        super().__init__(ReturnsAList)
+
+    def trunk(self, x):
+        for block in self.blocks:
+            x = block(x)[0]
+        return x
+
+
 class Pairs(LanguageModel):
     def __init__(self):
         super().__init__()
@@ -304,6 +320,7 @@ MODELS = {
     LoneHead: 4,
     WholeStackSkip: 4,
     Flat: 4,
+    TakesTheFirst: 4,
 }
 CASES = {block.__name__: (lambda block=block: LanguageModel(block), sites) for block, sites in BLOCKS.items()}
 CASES |= {model.__name__: (model, sites) for model, sites in MODELS.items()}

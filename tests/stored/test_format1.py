@@ -15,6 +15,7 @@ import mhc_compile as mhc
 from examples.gpt import GPT, GPTConfig
 from mhc_compile.kernels.spec import REVISION
 from tests import oracle
+from tests.passes.test_exactness import Queries
 from tests.ranks import on_ranks
 
 STORED = Path(__file__).parent / "format1"
@@ -92,3 +93,11 @@ def resume_the_pipeline():
 
 def test_a_pipeline_checkpoint_with_its_optimizer():
     on_ranks(1, resume_the_pipeline)
+
+
+def test_a_checkpoint_of_a_model_in_which_more_sites_are_found_now():
+    stored = torch.load(STORED / "learned_query.pt")
+    model = mhc.transform(Queries(), stored["input"])
+    model.load_state_dict(stored["state"])
+    assert len(mhc.report(model).sites) == 3 and sum(key.endswith("phi") for key in stored["state"]) == 2
+    assert oracle.error(model(stored["input"]), stored["output"]) < 1e-5
