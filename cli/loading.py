@@ -3,6 +3,7 @@
 import ast
 import inspect
 import linecache
+import math
 import re
 import sys
 import tokenize
@@ -33,16 +34,18 @@ class UserError(Exception):
 
 
 @contextmanager
-def running(path: Path, what: str, script_after: int | None = None) -> Iterator[None]:
+def running(path: Path, what: str, script_after: float = math.inf) -> Iterator[None]:
     """Runs the user's code. What it prints stays out of our output, and what it raises becomes one line."""
     arguments, sys.argv = sys.argv, [str(path)]
     try:
         with redirect_stdout(sys.stderr):
             yield
     except (Exception, SystemExit) as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        lines = [
+            line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == str(path)
+        ]
         place = f"{path.name}:{lines[-1]}" if lines else path.name
-        is_script = lines and script_after is not None and lines[0] > script_after
+        is_script = lines and lines[0] > script_after
         advice = (
             f"\nIf the file is a script from line {lines[0]} on, put that part under {_MAIN_GUARD}" if is_script else ""
         )
@@ -96,7 +99,7 @@ class Source:
         except (SyntaxError, ValueError) as error:
             raise UserError(f"{path.name} is not Python source that can be read: {error}") from error
         definitions = [node.end_lineno or 0 for node in tree.body if isinstance(node, ast.ClassDef)]
-        with running(path, "running the file", script_after=min(definitions, default=None)):
+        with running(path, "running the file", script_after=min(definitions, default=math.inf)):
             source = cls(path, text, encoding, newline, _execute(path, text, "mhc_compile_input"))
         source.build = build or source._choose(candidates(tree, source.namespace))
         return source

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mhc_compile.kernels.errors import UnsupportedModel
+from mhc_compile.kernels.private_torch import is_batched
 
 
 class _Refusal(torch.autograd.Function):
@@ -28,6 +29,10 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(backward)
     def run(ctx: Any, *given: Any) -> Any:
+        if is_batched(given[0] if len(given) == 1 else given[1]):
+            raise UnsupportedModel(
+                "An mHC site takes no batched gradients under torch.autograd.", "Use torch.func.jacrev."
+            )
         if not torch.is_grad_enabled():
             return backward(ctx, ctx.saved_tensors, *given)
         saved = ctx.saved_tensors

@@ -25,6 +25,8 @@ NAMES = [
     "torch._C._SetExcludeDispatchKeyGuard",
     "torch._C._current_graph_task_id",
     "torch._C._FunctionBase.apply",
+    "torch._C._functorch.is_legacy_batchedtensor",
+    "torch._C._has_storage",
     "torch._lazy_clone",
     "torch.autograd.function._SingleLevelFunction",
     "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx",
@@ -42,7 +44,7 @@ unsafe_view = torch.ops.aten._unsafe_view.default
 """Like `view`, but autograd sees a tensor of its own."""
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_jit_tracing = torch._C._is_tracing
+is_jit_tracing = torch._C._is_tracing
 _is_functional = torch._is_functional_tensor
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 in_torch_func = torch._C._are_functorch_transforms_active
@@ -50,11 +52,16 @@ in_torch_func = torch._C._are_functorch_transforms_active
 
 def is_plain(x: Tensor) -> bool:
     """Whether `x` is ordinary memory, and nothing is recording the ops on it."""
-    return type(x) is Tensor and not (x.is_meta or _dispatch_modes() or _is_functional(x) or _is_jit_tracing())
+    return type(x) is Tensor and not (x.is_meta or _dispatch_modes() or _is_functional(x) or is_jit_tracing())
 
 
 def has_storage(x: Tensor) -> bool:
     return type(x) is Tensor and not _is_functional(x)
+
+
+def is_batched(x: Any) -> bool:
+    """Whether it is a gradient under `is_grads_batched`."""
+    return isinstance(x, Tensor) and torch._C._functorch.is_legacy_batchedtensor(x)
 
 
 def in_forward_mode_ad() -> bool:
@@ -140,7 +147,7 @@ def watch_for_writes(x: Tensor) -> None:
     torch._lazy_clone(x.detach())
 
 
-is_unwritten = torch._C._is_cow_tensor
+is_unwritten = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 """Whether nothing has asked to write to a watched tensor's storage: not through `.data`, NumPy or a raw pointer."""
 
 
@@ -154,7 +161,7 @@ def intercepting_functions(handle: Callable[[Any, Callable[..., Any], Any], Any]
         own = partial(vars(torch._C._FunctionBase)["apply"], cls, **kwargs)
         return handle(cls, own, args) if threading.get_ident() == thread else own(*args)
 
-    base.apply = classmethod(apply)  # type: ignore[assignment, method-assign]
+    base.apply = classmethod(apply)  # type: ignore[attr-defined]
     try:
         yield
     finally:

@@ -17,7 +17,7 @@ from torch.overrides import has_torch_function_unary
 from mhc_compile.kernels import autocast, ops, reference, replay
 from mhc_compile.kernels.engine import engine_for
 from mhc_compile.kernels.first_order import first_order
-from mhc_compile.kernels.private_torch import in_forward_mode_ad, in_torch_func
+from mhc_compile.kernels.private_torch import in_forward_mode_ad, in_torch_func, is_jit_tracing
 from mhc_compile.kernels.replay import History
 from mhc_compile.kernels.spec import decode
 from mhc_compile.kernels.steps import Backward, Read, Settings
@@ -38,8 +38,8 @@ class Links(NamedTuple):
 
 
 def _wants_reference() -> bool:
-    """`torch.func` and forward-mode AD go through the plain statement of a site, which has every derivative."""
-    return in_torch_func() or in_forward_mode_ad()
+    """`torch.func`, forward-mode AD and `jit.trace` need a site as plain PyTorch ops."""
+    return in_torch_func() or in_forward_mode_ad() or is_jit_tracing()
 
 
 def _differentiable_op(function: Callable[..., Any]) -> Callable[..., Any]:

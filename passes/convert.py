@@ -133,7 +133,7 @@ def add_training_paths(c: Conversion) -> Conversion:
         return replace(
             c, checks=(*c.checks, f"with the paths of train mode guarded, not converted: {error}".rstrip("."))
         )
-    is_same = both.layout() == first.layout()
+    is_same = both.agrees_with(first)
     return replace(c, source=replace(first, edits=both.edits)) if is_same else c
 
 

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from mhc_compile.kernels import autocast, site
+from mhc_compile.runtime.callers import check_caller
 from mhc_compile.runtime.options import Options
 from mhc_compile.runtime.places import refusal
 from mhc_compile.runtime.routing import Routing
 from mhc_compile.runtime.skip import Skip
+from mhc_compile.runtime.unseen import settled
 
 
 class Connection(Routing):
@@ -55,8 +57,12 @@ class Connection(Routing):
         spec, pinned = self.spec, self.options.stream_dtype
         if spec.streams == 1:
             return x, Skip(x, x, x, terms)
+        if x.is_nested:
+            raise refusal("A nested tensor has reached a residual site: `{line}`.", "Pad it instead.")
+        x = settled(x)
         streams, size = x if pinned is None else x.to(pinned), x.shape[-1]
         if size == self.width:
+            check_caller()
             streams = self.expand(streams)
         elif size != spec.row(self.width):
             raise ValueError(

@@ -19,8 +19,8 @@ class Routing(nn.Module):
     phi: nn.Parameter | None
     bias: nn.Parameter
     alpha: nn.Parameter | None
-    loaded = False
-    """Whether it has taken values from a checkpoint."""
+    loaded = 0
+    """How often it has taken values from a checkpoint."""
     may_be_absent = False
     """Whether format 1 had no site here. At its starting values such a site changes nothing."""
     _unset: frozenset[str] = frozenset()
@@ -69,8 +69,10 @@ class Routing(nn.Module):
         self._unset = frozenset()
         saved = [(x, x.detach().clone()) for x in self.parameters(recurse=False) if not x.is_meta]
 
-        def restore() -> None:
-            for parameter, values in saved:
+        loaded = self.loaded
+
+        def restore() -> None:  # a method such as `init_from_checkpoint` means what it loads
+            for parameter, values in saved if self.loaded == loaded else ():
                 parameter.detach().copy_(values)
 
         return restore
@@ -104,7 +106,7 @@ class Routing(nn.Module):
         if self.may_be_absent and not given:
             state_dict.update(self.named_parameters(prefix.removesuffix("."), recurse=False))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        self.loaded, self._unset = self.loaded or bool(given), self._unset - set(given)
+        self.loaded, self._unset = self.loaded + bool(given), self._unset - set(given)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Parameter):

@@ -69,10 +69,10 @@ def _as_it_is_now(root: nn.Module, recorded: list[SiteRecord]) -> list[SiteRecor
 
     rank = {kind: i for i, kind in enumerate(kinds)}
     found.sort(key=lambda pair: (template(pair[1]).stack, order.get(pair[0], 0), rank[without_numbers(pair[1])]))
-    sites, layers = list[SiteRecord](), dict[int, dict[str, int]]()
+    sites, numbered = list[SiteRecord](), dict[int, dict[str, int]]()
     for block, name in found:
         site = template(name)
-        numbers = layers.setdefault(site.stack, {})
+        numbers = numbered.setdefault(site.stack, {})
         follows = bool(numbers) and kinds[without_numbers(name)][-1].follows_write
         layer = numbers.setdefault(block, len(numbers))
         sites.append(replace(site, name=name, block=block, layer=layer, follows_write=follows))

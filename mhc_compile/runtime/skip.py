@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mhc_compile.kernels import site
+from mhc_compile.kernels.private_torch import version
 from mhc_compile.runtime.places import refusal
 
 Number = int | float
@@ -14,6 +15,10 @@ _UNLINKED = site.Links()
 _ADDS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__)
 _MULS = (torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__)
 _TAKE_SHAPE_OR_DTYPE = (Tensor.view_as, Tensor.reshape_as, Tensor.expand_as, Tensor.type_as, Tensor.to)
+
+
+def _edits(u: Tensor) -> int:
+    return 0 if torch.compiler.is_compiling() or u.is_inference() else version(u)
 
 
 class Skip:
@@ -42,7 +47,7 @@ class Skip:
         self.origin: Skip | None = None
         self.writer: Callable[..., Tensor] | None = None
         """Runs in place of the write op, for a pipeline that wants it on another CUDA stream."""
-        self.written = False
+        self.written, self.edits = False, _edits(u)
         self.read_with_grad = torch.is_grad_enabled()
 
     @property
@@ -68,6 +73,9 @@ class Skip:
                 "A residual site was opened on one side of a reentrant checkpoint and closed on the other.",
                 "Checkpoint with use_reentrant=False.",
             )
+        if _edits(origin.u) != origin.edits:
+            raise refusal("The branch of this residual site has changed its input in place: `{line}`.")
+        y = y if isinstance(y, Tensor) else torch.full_like(self.u, y)
         x, h, links = self.streams, self.h, self.links if first else _UNLINKED
         if y.dtype != x.dtype:
             dtype = x.dtype if self.pinned else torch.promote_types(x.dtype, y.dtype)

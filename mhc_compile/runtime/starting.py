@@ -12,7 +12,7 @@ from torch import nn
 from mhc_compile.runtime.classes import extend_class
 from mhc_compile.runtime.routing import Routing
 
-_INITIALISER = re.compile(r"(?i)(^|_)(re)?init(iali[sz]e)?(_|$)|reset_?(param|weight)")
+_INITIALISER = re.compile(r"(?i)(^|_)(re)?init(iali[sz]e)?(_|$)|(reset|set_?up)_?(param|weight)|^_reset$")
 
 
 @cache
@@ -50,7 +50,9 @@ def protect(model: nn.Module) -> None:
     """From now on, no initialiser of `model` or of a module in it changes the routing."""
     paths = [path.split(".") for path, module in model.named_modules() if isinstance(module, Routing)]
     for path in {".".join(parts[:depth]) for parts in paths for depth in range(len(parts))}:
-        if initialisers(type(holder := model.get_submodule(path))):
+        holder = model.get_submodule(path)
+        cls: Any = type(holder)
+        if initialisers(cls):
             extend_class(holder, spare_routing)
 
 

@@ -11,8 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from mhc_compile.kernels import autocast
-from mhc_compile.kernels.private_torch import assigns, in_torch_func, tree_flatten, tree_map_only, tree_unflatten
-from mhc_compile.runtime import unseen
+from mhc_compile.kernels.private_torch import (
+    assigns,
+    in_torch_func,
+    is_jit_tracing,
+    tree_flatten,
+    tree_map_only,
+    tree_unflatten,
+)
+from mhc_compile.runtime import callers, unseen
 from mhc_compile.runtime.draws import can_rewind, same_draws
 from mhc_compile.runtime.errors import CheckpointMismatch
 from mhc_compile.runtime.options import Options
@@ -80,7 +87,7 @@ class Streams(Routing):
     def forward(self, value: Any, at: Sequence[Any] | None = None) -> Any:
         """Collapses a tensor of streams. In a tuple, list or dict it collapses the items `at`, or else all that fit."""
         if isinstance(value, Tensor):
-            return self._collapse_with_gradient(value) if self.is_wide(value) else value
+            return self._collapse_with_gradient(unseen.settled(value)) if self.is_wide(value) else value
         if isinstance(value, _Parts):
             return torch.stack(value.parts).mean(0)
         if at is None:
@@ -92,7 +99,8 @@ class Streams(Routing):
 
     def _collapse_with_gradient(self, x: Tensor) -> Tensor:
         """A hidden state that is put aside is not on the way to the loss. Under `retain_grad` it gets the trunk's."""
-        if torch.compiler.is_compiling() or in_torch_func() or not (torch.is_grad_enabled() and x.grad_fn):
+        is_traced = torch.compiler.is_compiling() or in_torch_func() or is_jit_tracing()
+        if is_traced or not (torch.is_grad_enabled() and x.grad_fn):
             return self._collapse(x)
         tap, own = x.view_as(x), list[Tensor]()
         result = self._collapse(tap)
@@ -142,12 +150,20 @@ class Streams(Routing):
     def unseen(self, function: Callable[..., Any], *xs: Any, shared: Sequence[Any] = (), how: str = "each") -> Any:
         """`function(*xs, *shared)`, for code that did not meet the streams during conversion.
 
-        `how` is "each" stream, each stream "in place", once on the collapsed streams ("aside"), or "idle" for code
-        that is refused unless it hands the trunk back untouched.
+        `how` is "each" stream, each stream "in place", or "idle" for code that must hand the trunk back untouched.
         """
         if not any(self.is_wide(x) for x in xs):
             return function(*xs, *shared)
         return unseen.run(self, lambda *streams: function(*streams, *shared), xs, how)
+
+    def aside(self, x: Any) -> Any:
+        """The collapsed trunk, for such code to look at."""
+        return unseen.aside(self, x)
+
+    def hooked(self, x: Any) -> Any:
+        return unseen.Hooked(self, x) if self.is_wide(x) else x
+
+    without_blocks = staticmethod(callers.without_blocks)
 
     def unseen_streams(self, x: Any) -> Iterator[Any]:
         """Each stream in turn, for such code to change in place."""
@@ -184,7 +200,7 @@ class Streams(Routing):
         `how` names a shortcut that holds for the function: "rows" if it treats every token alike and alone,
         "reshape" if it only regroups tokens. All streams draw the same numbers; "random" keeps that so in a graph.
         """
-        x = xs[0].before if isinstance(xs[0], _Parts) else xs[0]
+        x = unseen.settled(xs[0].before if isinstance(xs[0], _Parts) else xs[0])
         if not self.is_wide(x):
             xs = tuple(map(self, xs))
             return function(*xs, *shared)

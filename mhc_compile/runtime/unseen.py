@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mhc_compile.kernels.private_torch import tree_flatten, tree_leaves, tree_unflatten, version
-from mhc_compile.runtime.draws import same_draws
+from mhc_compile.kernels.private_torch import in_torch_func, tree_flatten, tree_leaves, tree_unflatten, version
+from mhc_compile.runtime.draws import can_rewind, same_draws
 from mhc_compile.runtime.places import refusal
 
 if TYPE_CHECKING:
     from mhc_compile.runtime.streams import Streams
+
+
+_ASIDE = "mhc_aside"
 
 
 def refuse() -> None:
@@ -35,18 +38,53 @@ def _copies(streams: "Streams", x: Any) -> list[Any]:
     return [_watchable(streams.for_model(part)) for part in streams.split(x)]
 
 
-def aside(streams: "Streams", function: Callable[..., Any], xs: Sequence[Any], idle: bool) -> Any:
-    """Calls `function` once, on the collapsed streams, which it must not change. If `idle`, it must return one."""
+def aside(streams: "Streams", x: Any) -> Any:
+    """A collapsed copy. If the code then edits it in place, `settled` carries the edit over to the streams."""
+    x = settled(x)
+    if not streams.is_wide(x) or not can_rewind(x.device) or in_torch_func() or x.is_meta:
+        return streams(x)
+    copy = streams(x)
+    vars(x)[_ASIDE] = streams, copy
+    return copy
+
+
+def settled(x: Any) -> Any:
+    if torch.compiler.is_compiling() or _ASIDE not in getattr(x, "__dict__", ()):
+        return x
+    streams, copy = vars(x).pop(_ASIDE)
+    with torch.no_grad():  # a checkpointed block looks only the first time, and must save the same tensors again
+        before = streams(x)
+        is_same = _versions([copy]) == _versions([before]) and torch.equal(copy.nan_to_num(), before.nan_to_num())
+    return x if is_same else x.copy_(streams.add(x, copy - streams(x)))
+
+
+def idle(streams: "Streams", function: Callable[..., Any], xs: Sequence[Any]) -> Any:
+    """Calls `function` once, on the collapsed streams, which it must hand back untouched."""
     plain = [_watchable(streams(x)) if streams.is_wide(x) else x for x in xs]
-    before, result = _versions(plain), function(*plain)
-    leaves, structure = tree_flatten(result)
+    before, (leaves, structure) = _versions(plain), tree_flatten(function(*plain))
     sources = [next((x for x, given in zip(xs, plain, strict=True) if leaf is given), leaf) for leaf in leaves]
-    is_idle = all(
-        source is not leaf or not isinstance(leaf, Tensor) for source, leaf in zip(sources, leaves, strict=True)
-    )
-    if _versions(plain) != before or (idle and not is_idle):
+    if _versions(plain) != before or any(
+        a is b and isinstance(a, Tensor) for a, b in zip(sources, leaves, strict=True)
+    ):
         refuse()
-    return tree_unflatten(sources, structure) if idle else result
+    return tree_unflatten(sources, structure)
+
+
+class Hooked(NamedTuple):
+    """Stands for the streams where a gradient hook is put on the trunk. The hook sees the plain trunk's gradient."""
+
+    streams: "Streams"
+    x: Tensor
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
+        streams = self.streams
+
+        def on_streams(grad: Tensor) -> Tensor | None:
+            total = streams.unpack(grad).sum(-2)
+            changed = hook(total.clone())
+            return None if changed is None else streams.add(grad, (changed - total) / streams.touched)
+
+        return self.x.register_hook(on_streams)
 
 
 def in_place(streams: "Streams", x: Any) -> Iterator[Any]:
@@ -54,7 +92,7 @@ def in_place(streams: "Streams", x: Any) -> Iterator[Any]:
     if not streams.is_wide(x):
         yield x
         return
-    parts = _copies(streams, x)
+    parts = _copies(streams, settled(x))
     yield from same_draws(parts, x.device)
     x.copy_(streams.join(parts, x))
 
@@ -93,6 +131,7 @@ def each(streams: "Streams", function: Callable[..., Any], xs: Sequence[Any], ch
 def run(streams: "Streams", function: Callable[..., Any], xs: Sequence[Any], how: str) -> Any:
     if torch.compiler.is_compiling():  # a graph can neither rewind generators nor watch for changes
         return torch.compiler.disable(run)(streams, function, xs, how)
-    if how in ("aside", "idle"):
-        return aside(streams, function, xs, how == "idle")
+    xs = [settled(x) for x in xs]
+    if how == "idle":
+        return idle(streams, function, xs)
     return each(streams, function, xs, how == "in place")

@@ -1,6 +1,7 @@
 """Running a model without leaving a trace: in its weights, buffers, attributes, caches or generators."""
 
 import copy
+import inspect
 import random
 import sys
 from collections import deque
@@ -55,6 +56,16 @@ def _restore_tensor(tensor: Tensor, alias: Tensor, values: Tensor, before: int) 
         alias.copy_(values)
 
 
+def _shared_state(cls: type) -> Iterator[tuple[Any, str, Any]]:
+    """The numbers and containers of the class and of its Python module that its `forward` names."""
+    forward = inspect.unwrap(getattr(cls, "forward", cls))
+    owners = [*cls.__mro__, sys.modules.get(getattr(forward, "__module__", ""))]
+    for name in getattr(getattr(forward, "__code__", None), "co_names", ()):
+        for owner in owners:
+            if isinstance(value := getattr(owner, "__dict__", {}).get(name), int | float | list | dict | set):
+                yield owner, name, value
+
+
 def snapshot(model: nn.Module, values: bool = False) -> Callable[[], None]:
     """Returns a function that restores the modules' attributes, children and hooks, and the objects that they hold.
 
@@ -63,6 +74,10 @@ def snapshot(model: nn.Module, values: bool = False) -> Callable[[], None]:
     undo: list[Callable[[], Any]] = []
     seen: set[int] = set()
     waiting: deque[tuple[Any, int]] = deque((vars(module), 0) for module in model.modules())
+    for cls in {type(module) for module in model.modules()} if values else ():
+        for owner, name, value in _shared_state(cls):
+            waiting.append((value, 1))
+            undo += [partial(setattr, owner, name, value)] * isinstance(value, int | float)
     while waiting:
         value, depth = waiting.popleft()
         if id(value) in seen or isinstance(value, nn.Parameter | str | int | float | None):
@@ -78,6 +93,9 @@ def snapshot(model: nn.Module, values: bool = False) -> Callable[[], None]:
         elif isinstance(value, Tensor):
             if values and type(value) is Tensor and not (value.is_meta or value.is_inference() or value.is_nested):
                 undo.append(partial(_restore_tensor, value, value.detach(), value.detach().clone(), version(value)))
+        elif isinstance(value, numpy.ndarray):
+            if values and value.flags.writeable and not isinstance(value, numpy.memmap) and value.size <= 2**24:
+                undo.append(partial(numpy.copyto, value, value.copy()))
         elif isinstance(value, torch.Generator):
             undo.append(partial(value.set_state, value.get_state()))
         elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):

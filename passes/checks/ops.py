@@ -20,7 +20,7 @@ def _signature(node: Node, with_shape: bool) -> tuple[Any, ...]:
 
 
 def _output_shapes(run: Capture) -> list[Any]:
-    return [facts(node).shape for node in next(iter(reversed(run.graph.nodes))).args[0]]  # type: ignore[union-attr]
+    return [facts(node).shape for node in next(iter(reversed(run.graph.nodes))).args[0]]
 
 
 def check(model: nn.Module, original: Capture, plan: Plan) -> str:

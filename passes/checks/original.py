@@ -39,7 +39,7 @@ class Behaviour(NamedTuple):
 def _chosen_parameters(model: nn.Module) -> list[nn.Parameter]:
     routing = {p for module in model.modules() if isinstance(module, Routing) for p in module.parameters()}
     own = {name: p for name, p in model.named_parameters() if p not in routing and p.is_floating_point()}
-    chosen, count = [], 0
+    chosen, count = list[nn.Parameter](), 0
     for name in sorted(own, key=lambda name: (own[name].numel(), name)):
         count += own[name].numel()
         chosen += [own[name]] * ((count <= _MOST_VALUES or not chosen) and not own[name].is_inference())

@@ -136,7 +136,9 @@ def detect(graph: fx.Graph, layers: Iterable[int] | slice | None = None) -> Plan
     listed = {(entry.file, entry.line) for entry in detector.left_alone}
     for node in blends(detector.nodes, {node for site in found for node in site.path}):
         if (where := facts(node).where or (None, None)) not in listed:
-            detector.left_alone[LeftAlone(*where, "joins a value with its branch, but not as `x + F(x)`")] = None
+            detector.left_alone[
+                LeftAlone(where[0], where[1], "joins a value with its branch, but not as `x + F(x)`")
+            ] = None
     if layers is not None and stacks:
         count = max(site.layer for stack in stacks for site in stack) + 1
         stacks = [run for stack in stacks for run in _select(stack, layers, detector)]

@@ -16,6 +16,7 @@ from mhc_compile.passes.detect.places import module_of
 from mhc_compile.passes.detect.plan import Plan
 from mhc_compile.passes.source.rewrite import Slot, SourcePlan
 from mhc_compile.runtime import extras, private_transformers
+from mhc_compile.runtime.callers import READY
 from mhc_compile.runtime.classes import generated_class, swap_class
 from mhc_compile.runtime.connection import Connection, Connections
 from mhc_compile.runtime.options import Options
@@ -98,6 +99,10 @@ def attach(model: nn.Module, plan: Plan, source: SourcePlan, options: Options) -
         around = [m for m in _ancestors(model, paths[home.module]) if private_transformers.is_model(m)]
         if around:
             more[around[-1]][extras.collapse_hidden_states] = None
+    blocks = set[nn.Module]().union(*(home.blocks for home in source.homes))
+    for module in {m for home in source.homes for m in _ancestors(model, paths[home.module])} - blocks:
+        passing = {name: True for home in source.homes for owner, name in home.passers if owner is module}
+        vars(module)[READY] = passing | source.guards.ready.get(module, {})
     for module in {home.module for home in source.homes} | {slot.module for slot in connections}:
         if isinstance(module, nn.Sequential):
             more[module][extras.hide_routing] = None

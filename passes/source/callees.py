@@ -13,6 +13,8 @@ from mhc_compile.kernels.private_torch import own_children
 from mhc_compile.passes.source.context import Method
 
 _LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict, list, tuple, dict)
+_HOLDERS = {"enumerate", "zip", "reversed", "list", "tuple", "iter", "islice", "chain", "partial", "len", "range"}
+_HOLDERS |= {"isinstance", "getattr", "hasattr", "setattr", "type", "id", "super", "next"}
 _MISSING = object()
 
 
@@ -36,7 +38,7 @@ def _attribute(value: Any, name: str) -> Any:
         return value if name in ("forward", "__call__") else list(value.children())
     if inspect.ismodule(value):
         return vars(value).get(name, _MISSING)
-    found = _MISSING if isinstance(value, list | tuple | dict) else inspect.getattr_static(value, name, _MISSING)
+    found: Any = _MISSING if isinstance(value, list | tuple | dict) else inspect.getattr_static(value, name, _MISSING)
     is_method = inspect.isfunction(found) and not isinstance(value, type) and name not in getattr(value, "__dict__", ())
     return MethodType(found, value) if is_method else found
 
@@ -68,7 +70,7 @@ class Callees:
                 case ast.arg(arg=name):
                     self.sources.setdefault(name, [])
 
-    def _bind(self, target: ast.AST, value: ast.AST, by_item: bool) -> None:
+    def _bind(self, target: ast.AST, value: Any, by_item: bool) -> None:
         match target, value:
             case ast.Name(id=name), _:
                 self.sources.setdefault(name, []).append((value, by_item))
@@ -98,12 +100,14 @@ class Callees:
         return self.known[name]
 
     def values(self, node: ast.AST) -> list[Any]:
-        """What the expression may be. A function or a `partial` stands for whatever it calls."""
+        """What the expression may be. A function or a `partial` stands for the call whose value it returns."""
         match node:
             case ast.Name(id=name):
                 return self._named(name)
+            case ast.Attribute(value=ast.Call(func=ast.Name(id="super")), attr="__call__"):
+                return [MethodType(type(self.method.module).forward, self.method.module)]
             case ast.Attribute(value=ast.Call(func=ast.Name(id="super")), attr=name):
-                parent = getattr(super(self.method.owner, self.method.module), name, None)  # type: ignore[arg-type]
+                parent = getattr(super(self.method.owner, self.method.module), name, None)
                 return _distinct([parent])
             case ast.Attribute(value=inner, attr=name):
                 return _distinct(_attribute(value, name) for value in self.values(inner))
@@ -115,9 +119,8 @@ class Callees:
                 return self.values(one) + self.values(other)
             case ast.Tuple(elts=parts) | ast.List(elts=parts):
                 return [[value for part in parts for value in self.values(part)]]
-            case ast.Lambda() | ast.FunctionDef():
-                calls = [inner for inner in ast.walk(node) if isinstance(inner, ast.Call)]
-                return _distinct(value for call in calls for value in self.values(call.func))
+            case ast.Lambda(body=ast.Call() as call) | ast.FunctionDef(body=[*_, ast.Return(value=ast.Call() as call)]):
+                return self.values(call.func)
             case ast.Call(func=ast.Name(id="getattr"), args=[owner, name, *_]):
                 if isinstance(name, ast.Constant) and isinstance(name.value, str):
                     return self.values(ast.Attribute(owner, name.value))
@@ -128,19 +131,33 @@ class Callees:
                     return []
                 passed = [value for argument in arguments for value in self.values(argument)]
                 is_held = lambda value: isinstance(value, (nn.Module, MethodType, *_LISTS))  # noqa: E731
-                is_plain_call = not any(isinstance(value, MethodType) for value in called) and not self._runs(node)
+                is_plain_call = not any(
+                    isinstance(value, MethodType) for value in called
+                ) and not self.runs_its_argument(node)
                 return [v for v in (*called, *passed) if is_held(v) and v is not self.method.module] * is_plain_call
         return []
 
-    def _runs(self, call: ast.Call) -> bool:
+    def runs_its_argument(self, call: ast.Call) -> bool:
         """Whether it is a call such as `checkpoint(block, x)`, whose value is the block's and not the block."""
         name = call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
-        return "checkpoint" in name
+        return any(word in name.lower() for word in ("checkpoint", "ckpt", "remat", "recompute"))
+
+    def given(self, call: ast.Call) -> list[Any]:
+        """The modules and methods among its arguments, unless it only holds them, as `zip` does."""
+        called = self.values(call.func)
+        if called and all(getattr(value, "__name__", "") in _HOLDERS for value in called):
+            return []
+        parts = [part.value if isinstance(part, ast.keyword) else part for part in (*call.args, *call.keywords)]
+        inner = [
+            x.func for part in parts if isinstance(part, ast.Lambda) for x in ast.walk(part) if isinstance(x, ast.Call)
+        ]
+        values = [
+            item
+            for part in (*parts, *inner)
+            for value in self.values(part)
+            for item in (value if isinstance(value, list) else [value])
+        ]
+        return [value for value in values if isinstance(value, nn.Module | MethodType)]
 
     def reached(self, call: ast.Call) -> list[Any]:
-        """The callee, and the modules and methods that it is given."""
-        given = [value for part in (*call.args, *(k.value for k in call.keywords)) for value in self.values(part)]
-        held = [v for v in given if isinstance(v, nn.Module | MethodType) and v is not self.method.module]
-        called = self.values(call.func)
-        only_holds = any(isinstance(value, type) or inspect.isbuiltin(value) for value in called)  # such as `zip`
-        return called + ([] if only_holds or len(call.args) + len(call.keywords) < 2 else held)
+        return self.values(call.func) + self.given(call)

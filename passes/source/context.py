@@ -56,6 +56,8 @@ class Home:
     exit: nn.Module | None = None
     exit_items: list[int] = field(default_factory=list)
     blocks: set[nn.Module] = field(default_factory=set)
+    passers: set[tuple[nn.Module, str]] = field(default_factory=set)
+    """The functions that ran between the loop and the sites, decorators too, each with its `self`."""
     widths: tuple[int, int] = (0, 0)
     """Plain, and with the streams."""
 

@@ -30,6 +30,8 @@ class Guards:
     """The layers that may be given the streams and were never called, each with the module that would call it."""
     left_plain: dict[nn.Module, nn.Module] = field(default_factory=dict)
     """Likewise the blocks that `layers` leaves out, which get the streams if the block before them is skipped."""
+    ready: dict[nn.Module, dict[str, bool]] = field(default_factory=dict)
+    """The methods of each module that meet the streams, and whether each hands them on."""
     left_alone: list[LeftAlone] = field(default_factory=list)
 
 
@@ -48,7 +50,9 @@ def _expression(path: list[str]) -> str:
 class _Coverage:
     def __init__(self, context: Context, model: nn.Module, blocks: dict[nn.Module, list[Home]]) -> None:
         self.context, self.blocks, self.result = context, blocks, Guards()
-        self.paths = {module: path.split(".") if path else [] for path, module in model.named_modules()}
+        self.paths: dict[nn.Module, list[str]] = {
+            module: path.split(".") if path else [] for path, module in model.named_modules()
+        }
         self.model, self.by_function = model, {(m.module, m.code): m for m in context.seen}
         self.summaries: dict[Method, set[Path]] = {}
         self.called: dict[nn.Module, nn.Module] = {}
@@ -78,6 +82,8 @@ class _Coverage:
             self.summaries[method] = guard.returns
             if edits := guard.edits:
                 self.result.edits[method] = edits
+            if guard.calls_blocks or method in self.context.seen:
+                self.result.ready.setdefault(method.module, {})[method.code.co_name] = seen.hands_on
             self.called |= dict.fromkeys(guard.layers, method.module)
             reason = "did not run during conversion, and raises if it meets the streams"
             self.result.left_alone += [LeftAlone(method.file.name, line, reason) for line in sorted(guard.unconverted)]
@@ -91,16 +97,17 @@ class _Coverage:
             for depth, name in enumerate(path):
                 towards[self.model.get_submodule(".".join(path[:depth]))][name].update(homes)
         for module, children in towards.items():
-            for owner, code in methods_of(type(module)):
-                homes = {home for name in _names_in(code) & children.keys() for home in children[name]}
-                if homes and (module, code) not in self.by_function and self._calls_something(code):
+            cls: Any = type(module)
+            for owner, code in methods_of(cls):
+                reached = {home for name in _names_in(code) & children.keys() for home in children[name]}
+                if reached and (module, code) not in self.by_function and self._calls_something(code):
                     found = self.context.tree(code)
                     if found is None and code in self.context.stale:
                         cause = f"The source of `{code.co_qualname}` differs from the code that is loaded."
                         raise UnsupportedModel(cause, "Import it again.", code.co_filename, code.co_firstlineno)
                     if found and found[1].args.args:
                         method = Method(module, owner, code, *found)
-                        yield method, Seen({self._streams(method, home): home.widths for home in homes})
+                        yield method, Seen({self._streams(method, home): home.widths for home in reached})
 
     def _calls_something(self, code: CodeType) -> bool:
         found = self.context.tree(code)

@@ -41,7 +41,10 @@ def _may_differ(context: Context, step: Step, ops: list[Node]) -> bool:
     """Whether the expression may run other ops another time: it, or code that it calls, chooses or counts."""
     calls = {inner.call for node in ops for inner in step_of(node).ancestry() if step.call in inner.call.ancestry()}
     codes = {call.code for call in calls - {step.call} if not call.code.co_filename.startswith(_TORCH)}
-    trees = [found[1] if (found := context.tree(code)) else ast.If() for code in codes]
+    found = [context.tree(code) for code in codes]
+    if not all(found):
+        return True
+    trees: list[ast.AST] = [each[1] for each in found if each]
     trees += [context.syntax(step)] if context.tree(step.call.code) else []
     nodes = [node for tree in trees for node in ast.walk(tree)]
     return any(isinstance(node, _CHOICES) or getattr(node, "attr", "") in ("numel", "nbytes") for node in nodes)

@@ -1,6 +1,7 @@
 """Writes a conversion into the text of the user's own file."""
 
 import ast
+import re
 import sys
 from collections import defaultdict
 from itertools import pairwise
@@ -52,7 +53,8 @@ class Emitter:
             edit = self.file.insert_after(tree.body[-1], body)
             return edit._replace(parts=("\n", *edit.parts))
         returns = [node for node in ast.walk(init) if isinstance(node, ast.Return)]
-        if init.args.args[0].arg != "self" or any(self._function_of(node) is init for node in returns):
+        lines = [re.sub(r"\bself\b", init.args.args[0].arg, line) for line in lines]
+        if any(self._function_of(node) is init for node in returns):
             raise NotInThisFile(f"{cls.__name__}.__init__ returns early")
         indent = self.file.indent(init.body[-1])
         return self.file.insert_after(init.body[-1], ("; " if indent is None else "\n" + indent).join(lines))

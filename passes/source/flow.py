@@ -165,7 +165,7 @@ class Flow(ABC):
                 found = [self._value_for([name], part) for name, part in zip(names, parts, strict=True)]
                 for name, paths in zip(names, found, strict=True):
                     self._store(name, paths)
-            case [ast.Subscript() as target], _ if not self._is_tracked(target):
+            case [ast.Subscript() | ast.Attribute() as stored], _ if not self._is_tracked(stored):
                 self.change(statement)
             case _:
                 paths = self._value_for(targets, value)

@@ -18,12 +18,13 @@ from mhc_compile.passes.source.seen import Path, Seen
 from mhc_compile.passes.source.syntax import Edit, Order, Span, asks_leading_size, names
 
 _ANY_WIDTH = {"dtype", "device", "ndim", "dim", "requires_grad", "is_cuda", "is_meta", "is_nested", "is_floating_point"}
-_ASKS_WIDTH = {"shape", "size", "numel"}
+_ANY_WIDTH |= {"retain_grad"}
 _SAME_ON_STREAMS = {"to", "float", "half", "bfloat16", "double", "type_as", "contiguous", "clone", "detach", "data"}
 _SAME_ON_STREAMS |= {"cpu", "cuda", "requires_grad_"}
 _VIEWS = _SAME_ON_STREAMS - {"clone"} | {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "narrow"}
 _VIEWS |= {"transpose", "permute", "T", "mT", "select", "chunk", "split", "unbind", "view_as", "expand", "numpy"}
-_ON_THE_GRAPH = {"register_hook", "retain_grad"}
+_MEMBERS = dict.fromkeys(["shape", "size", "numel"], ".narrow") | {"register_hook": ".hooked"}
+"""What stands for the streams before each such attribute. Before any other it is a collapsed copy."""
 _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _OPERATORS = {ast.Add: "iadd", ast.Sub: "isub", ast.Mult: "imul", ast.Div: "itruediv", ast.Pow: "ipow"}
 
@@ -78,6 +79,7 @@ class Guard(Flow):
         self.by_node: dict[tuple[ast.AST, Order], Edit] = {}
         self.layers: list[nn.Module] = []
         """The modules that its calls may give the streams to."""
+        self.calls_blocks = False
         self.unconverted: set[int] = set()
         """The lines of adds that look residual and did not run."""
         widths = {plain for plain, _ in seen.streams.values()}
@@ -118,10 +120,12 @@ class Guard(Flow):
     def _block_returns(self, call: ast.Call) -> set[Path] | None:
         if call in self.seen.ran and call not in self.seen.descends:
             return None
-        reached = self.callees.reached(call)
+        is_passed_on = call in self.seen.descends or self.callees.runs_its_argument(call)
+        reached = self.callees.reached(call) if is_passed_on else self.callees.values(call.func)
         found = [paths for callee in reached if (paths := self.returns_of(callee)) is not None]
         if not found and call not in self.seen.descends:
             return None
+        self.calls_blocks = True
         self.layers += [callee for callee in self.callees.values(call.func) if isinstance(callee, nn.Module)]
         return set().union(*found) if found else {STREAMS} if call in self.seen.gives else set()
 
@@ -187,15 +191,20 @@ class Guard(Flow):
 
     def _wrap(self, node: ast.expr) -> None:
         paths, parent = wide(self._held(node)), self.file.parents[node]
-        if self.is_ambiguous or (isinstance(parent, ast.Attribute) and parent.attr in _ON_THE_GRAPH):
+        if self.is_ambiguous:
             return self._refuse(node)
         keys = sorted({path[0] for path in paths if len(path) == 1}, key=repr)
         at = f", at={keys!r}" if keys and all(len(path) < 2 for path in paths) else ""
-        member = ".narrow" if isinstance(parent, ast.Attribute) and parent.attr in _ASKS_WIDTH else ""
+        member = _MEMBERS.get(getattr(parent, "attr", ""), "" if keys or self._is_kept(node) else ".aside")
         before = "".join(f"{owner}{member}(" for owner in reversed(self.owners))
         edit = self.file.wrap(node, before, f"{'' if member else at})" * len(self.owners), Order.UNSEEN_ASIDE)
         self.by_node[node, Order.UNSEEN_ASIDE] = edit
         return None
+
+    def _is_kept(self, node: ast.expr) -> bool:
+        """Whether it is only returned or put in a list, where nothing can edit it before the trunk goes on."""
+        parent = self.file.parents[node]
+        return isinstance(self.statement, ast.Return) or getattr(getattr(parent, "func", None), "attr", "") == "append"
 
     def _refuse(self, node: ast.AST | None = None) -> None:
         """Before the present statement: always, or if `node` is the streams."""
@@ -220,12 +229,25 @@ class Guard(Flow):
         for operand in operands:
             self._wrap(operand)
         for call in ast.walk(node):
+            if isinstance(call, ast.Call) and self._gives_blocks_away(call):
+                guard = f"{self.owners[0]}.without_blocks(lambda: "
+                self.by_node[call, Order.REFUSAL] = self.file.wrap(call, guard, ")", Order.REFUSAL)
             if isinstance(call, ast.Call) and call not in self.seen.ran and (target := _edited_by(call)):
                 root = _root(target, _VIEWS)
                 if self._edits_a_copy(target):
                     self._refuse()
                 elif wide(self._held(root)) == {STREAMS}:
                     self._refuse(root)
+
+    def _gives_blocks_away(self, call: ast.Call) -> bool:
+        """Whether it hands blocks to code that is not followed, and that must then not call them."""
+        if call in self.seen.ran or self._block_returns(call) is not None or "super" in names(call):
+            return False
+        if any(isinstance(part, ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await) for part in ast.walk(call)):
+            return False
+        return any(
+            self.returns_of(value) is not None for value in self.callees.given(call) if value is not self.method.module
+        )
 
     def _has_run_with_streams(self, node: ast.AST, operands: Sequence[ast.expr] = ()) -> bool:
         """Leaving aside what made its `operands`."""
@@ -373,14 +395,16 @@ class Guard(Flow):
         """Puts `node`, or the pieces `body`, in a lambda for `Streams.unseen`. Returns False if it cannot go in one."""
         inside = list(ast.walk(node))
         if any(self._is_container(operand) and STREAMS not in self._held(operand) for operand in operands):
-            return False
+            if self.seen.hands_on:  # collapsing would be exact at the start, and lose the streams ever after
+                self._refuse()
+            return self.seen.hands_on
         hoisted = [
             part
             for part in inside
             if isinstance(part, ast.Call)
             and not any(self.file.contains(part, x) or self.file.contains(x, part) for x in operands)
             and self._is_impure(part)
-        ] * (how != "aside")
+        ]
         hoisted = [part for part in hoisted if not any(self.file.contains(o, part) for o in hoisted if o is not part)]
         early = [part for part in (*operands, *hoisted) if any(isinstance(x, ast.Call) for x in ast.walk(part))]
         around = [outer for part in early for outer in self.file.ancestry(part) if outer in inside]
@@ -392,7 +416,7 @@ class Guard(Flow):
         ):
             self._refuse(operands[0])
             return True
-        how = how if how == "aside" else self._how(node, operands, how)
+        how = self._how(node, operands, how)
         if how == "idle" and any(
             isinstance(part, ast.Add) for s in self.file.block(self.statement) for part in ast.walk(s)
         ):
@@ -426,21 +450,21 @@ class Guard(Flow):
                 target = _edited_by(call)
             case ast.AugAssign(target=target) | ast.Assign(targets=[target]):
                 pass
-        root = target and _root(target)
+        root: Any = target and _root(target)
         paths = self.state.get(root.id, set()) if isinstance(root, ast.Name) else set()
         has_run = any(part in self.seen.takes or part in self.seen.gives for part in ast.walk(statement))
         if has_run or self._has_run_with_streams(statement) or STREAMS not in paths:
             if paths & {COPY, READ} and not any(part in self.seen.ran for part in ast.walk(statement)):
                 self._refuse()
-            return self._looks_only(statement, has_run)
+            return self._looks_only(statement)
         others = [x for x in self._operands(statement) if x is not root]
         others = [
             root,
             *(x for x in others if not isinstance(x, ast.Name) or x.id != root.id),
         ]
         match statement:
-            case ast.Expr(value=call):
-                self._for_each_stream(call, others, "in place")
+            case ast.Expr(value=edit):
+                self._for_each_stream(edit, others, "in place")
             case ast.AugAssign(target=ast.Name(id=name), op=op, value=value) if type(op) in _OPERATORS:
                 self._for_each_stream(
                     statement, others, "in place", lambda text: f"{name}.__{_OPERATORS[type(op)]}__({text(value)})"
@@ -461,23 +485,14 @@ class Guard(Flow):
         is_pure = not any(self._is_impure(call) or any(map(_has_layers, self.callees.reached(call))) for call in calls)
         return is_pure and len(self.owners) == 1 and self.file.has_own_line(statement)
 
-    def _looks_only(self, statement: ast.stmt, has_run: bool) -> None:
-        """A function that is handed the trunk and whose result is dropped may mean to change it, so that is watched."""
+    def _looks_only(self, statement: ast.stmt) -> None:
         match statement:
-            case ast.Expr(value=ast.Call(func=function) as call) if not has_run and call not in self.seen.ran:
-                operands = list(self._operands(call))
-                is_handed = any(
-                    self.file.parents[x] is call or isinstance(self.file.parents[x], ast.keyword) for x in operands
+            case ast.AugAssign(target=ast.Name() as target, value=value) if any(wide(self.state.get(target.id, ()))):
+                self.aside(value)
+            case _:
+                self._aside(
+                    statement, list(self._operands(statement.value if isinstance(statement, ast.Expr) else statement))
                 )
-                is_known = any(value is not print for value in self.callees.values(function) if callable(value))
-                if is_handed and is_known and self._for_each_stream(call, operands, "aside"):
-                    return None
-            case ast.AugAssign(target=ast.Name(id=name), value=value) if self.seen.hands_on and any(
-                wide(self.state.get(name, ()))
-            ):
-                return self.aside(value)
-        dropped = statement.value if isinstance(statement, ast.Expr) else statement
-        return self._aside(statement, list(self._operands(dropped)))
 
     def leave_window(self, statement: ast.stmt) -> None:
         if any(part in self.seen.ran for part in ast.walk(statement)):

@@ -52,10 +52,17 @@ class SourcePlan:
             found[method.module].append(Rewrite(method.owner, method.code.co_name, text))
         return {module: tuple(sorted(rewrites, key=lambda r: r.name)) for module, rewrites in found.items()}
 
-    def layout(self) -> list[Any]:
-        """Two runs whose plans agree in this can share one set of edits."""
-        sites = [(self.slots[site], self.placements[site].statement) for site in self.slots]
-        return [*sites, *(id(home) for home in self.homes)]
+    def agrees_with(self, other: "SourcePlan") -> bool:
+        """Whether two runs can share one set of edits: each read is in the same place, or in another arm of an `if`."""
+        if list(self.slots.values()) != list(other.slots.values()) or self.homes != other.homes:
+            return False
+        pairs = zip(self.placements.values(), other.placements.values(), strict=True)
+        return all(
+            a.statement is b.statement
+            or a.method != b.method
+            or a.method.file.are_alternatives(a.statement, b.statement)
+            for a, b in pairs
+        )
 
     def with_guards(self, model: nn.Module, ran: set[nn.Module]) -> "SourcePlan":
         return replace(self, guards=guard_unseen(self.context, model, self.homes, ran))
@@ -72,7 +79,7 @@ class SourcePlan:
 
 def _mark_overlaps(placements: list[Placement]) -> None:
     """Finds the sites that are open while another in the same call is, as where two trunks attend to each other."""
-    by_call, crowded = defaultdict(list), set[ast.stmt]()
+    by_call, crowded = defaultdict[Any, list[Placement]](list), set[ast.stmt]()
     for placement in sorted(placements, key=lambda placement: placement.times):
         still_open = [other for other in by_call[placement.call] if other.times[1] > placement.times[0]]
         crowded |= {each.statement for other in still_open for each in (other, placement)}
@@ -116,6 +123,7 @@ class SourcePlanner:
             )
             for block in editor.blocks:
                 self._reference(home, block)
+            home.passers |= editor.passers
             home.blocks |= editor.blocks
             home.widths = editor.width, self.spec.row(editor.width) if self.spec.streams > 1 else editor.width
             home.exit, home.exit_items = (home.exit, home.exit_items) if home.exit else (editor.exit, editor.exit_items)

@@ -105,6 +105,15 @@ class File:
         fields = (value for _, value in ast.iter_fields(self.parents[statement]))
         return next(value for value in fields if isinstance(value, list) and statement in value)
 
+    def are_alternatives(self, one: ast.stmt, other: ast.stmt) -> bool:
+        """Whether they lie in different arms of an `if`, or an arm that returns holds only one."""
+        arms = [
+            {node for node in self.ancestry(each) if isinstance(self.parents[node], ast.If)} for each in (one, other)
+        ]
+        blocks = [self.block(node) for node in arms[0] ^ arms[1] if isinstance(node, ast.stmt)]
+        tests = [{self.parents[node] for node in own - theirs} for own, theirs in (arms, arms[::-1])]
+        return bool(tests[0] & tests[1]) or any(isinstance(block[-1], ast.Return) for block in blocks)
+
     def indent(self, statement: ast.stmt) -> str | None:
         """None if the statement shares its line with what comes before it."""
         start = self.span(statement)[0]

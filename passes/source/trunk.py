@@ -104,6 +104,7 @@ class TrunkEditor:
         readers = (call for step in taken for call in step.call.ancestry() if call.code in self.codes)
         calls |= {call for call in readers if call not in self.aware and self.is_aware(call)}
         callers = {call.caller for call in calls if call is not self.loop}
+        self.passers = {(call.module, call.code.co_name) for call in calls - {self.loop} if call.module is not None}
         self.blocks = {call.module for call in calls if call.module not in (None, self.loop.module)}
         for call in calls:
             if (method := self.context.method(call)) is None:

@@ -304,6 +304,7 @@ def test_on_the_meta_device_the_ops_and_constants_are_compared(monkeypatch):
     assert "without values, on the meta device" in str(mhc.report(mhc.transform(models[0])))
     monkeypatch.setattr(each, "_may_differ", lambda *_: False)
     monkeypatch.setattr(convert, "guard_unseen_code", lambda conversion: conversion)
+    monkeypatch.setattr("mhc_compile.runtime.connection.check_caller", lambda: None)
     with pytest.raises(mhc.UnsupportedModel, match="shape and constants"):
         mhc.transform(models[1])
 

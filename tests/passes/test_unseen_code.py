@@ -1,6 +1,7 @@
 """Exact or refused, on the paths that the conversion did not run."""
 
 import copy
+import functools
 import inspect
 
 import pytest
@@ -187,3 +188,64 @@ def test_a_first_block_that_is_moved_to_the_end_is_still_exact():
         return model(IDS)
 
     converts_exactly(Net(ScalesFirst), reversed_blocks)
+
+
+class EditsThroughALoop(Block):
+    def forward(self, x):
+        x = x + self.a(x)
+        if self.flag:
+            for row in x.unsqueeze(0)[None, 0]:
+                row.data[0, 3:] = 0.5
+            nn.ReLU(True)(x)
+        return x + self.b(x)
+
+
+class HooksItsGradient(Block):
+    def forward(self, x):
+        x = x + self.a(x)
+        if x.requires_grad:
+            x.retain_grad()
+            x.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+        return x + self.b(x)
+
+
+class DropsItsBranch(Block):
+    def forward(self, x):
+        x = x + (0 if self.flag else self.a(x))
+        return x + self.b(x)
+
+
+@pytest.mark.parametrize("block", [EditsThroughALoop, HooksItsGradient, DropsItsBranch])
+def test_indirect_edits_hooks_and_absent_branches_are_exact(block):
+    converts_exactly(Net(block), flagged)
+
+
+class Indirect(Net):
+    @property
+    def layers(self):
+        return self.blocks
+
+    def by_property(self, ids):
+        x = self.embed(ids)
+        for block in self.layers:
+            x = block(x)
+        return x.sum(-1)
+
+    def by_reduce(self, ids):
+        x = self.blocks[0](self.embed(ids))
+        return functools.reduce(lambda h, block: block(h), self.blocks[1:], x).sum(-1)
+
+
+@pytest.mark.parametrize("method", ["by_property", "by_reduce"])
+def test_blocks_that_are_reached_in_a_way_that_cannot_be_followed_are_refused(method):
+    with pytest.raises(mhc.UnsupportedModel, match=r"test_unseen_code.py:\d+: The blocks are called in a way"):
+        getattr(converts_exactly(Indirect()), method)(IDS)
+
+
+def test_a_branch_that_edits_its_input_is_refused():
+    class Rectifies(Block):
+        def forward(self, x):
+            return x + self.a(F.relu(x, inplace=self.flag))
+
+    with pytest.raises(mhc.UnsupportedModel, match="changed its input in place"):
+        flagged(converts_exactly(Net(Rectifies)))

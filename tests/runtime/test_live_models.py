@@ -189,3 +189,21 @@ def test_the_report_follows_the_layers_of_an_inline_site(change):
 def test_repeated_layers_fold_in_the_table():
     table = str(mhc.report(mhc.transform(llama(8))))
     assert "model.layers.*.mlp_mhc (8)" in table and table.count("_mhc") == 2
+
+
+def test_an_initialiser_that_loads_a_checkpoint_keeps_what_it_loaded():
+    class Resumes(Net):
+        def init_from_checkpoint(self, state):
+            self.load_state_dict(state)
+
+    source, model = randomise(mhc.transform(Resumes())), mhc.transform(Resumes())
+    model.init_from_checkpoint(source.state_dict())
+    assert_same(routing(model), routing(source), 0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_works_and_batched_gradients_are_refused():
+    model = randomise(mhc.transform(Net()))
+    assert oracle.error(torch.jit.trace(model, IDS)(IDS.flip(1)), model(IDS.flip(1))) < 1e-5
+    with pytest.raises(mhc.UnsupportedModel, match="jacrev"):
+        torch.autograd.grad(model(IDS).sum(), model.embed.weight, torch.ones(2), is_grads_batched=True)
