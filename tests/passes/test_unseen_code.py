@@ -249,3 +249,38 @@ def test_a_branch_that_edits_its_input_is_refused():
 
     with pytest.raises(mhc.UnsupportedModel, match="changed its input in place"):
         flagged(converts_exactly(Net(Rectifies)))
+
+
+class ConvertsItself(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body = body
+        self.plain = [copy.deepcopy(body)]
+        mhc.transform(self, (IDS,))
+
+    def forward(self, ids):
+        return self.body(ids)
+
+    def through_forward(self, ids):
+        return self(ids)
+
+    def past_forward(self, ids):
+        return self.body(ids)
+
+
+def in_sequence():
+    return nn.Sequential(nn.Embedding(64, WIDTH), Block(), Block(), nn.Linear(WIDTH, 8))
+
+
+@pytest.mark.parametrize("body", [Net, in_sequence])
+@pytest.mark.parametrize("method", ["forward", "through_forward", "past_forward"])
+def test_a_method_may_convert_its_own_model_and_call_a_whole_stack(body, method):
+    model = ConvertsItself(body())
+    assert oracle.error(getattr(model, method)(IDS), model.plain[0](IDS)) < 1e-5
+
+
+def test_a_function_that_takes_the_model_first_is_outside_code():
+    def forward(model):
+        return mhc.transform(model).blocks[0](model.embed(IDS))
+
+    assert forward(Net()).shape[-1] == 4 * WIDTH
