@@ -160,6 +160,10 @@ class Streams(Routing):
         """The collapsed trunk, for such code to look at."""
         return unseen.aside(self, x)
 
+    def settle(self, x: Any) -> None:
+        """Carries over to the streams what has been done in place to their copy from `aside`."""
+        unseen.settled(x)
+
     def hooked(self, x: Any) -> Any:
         return unseen.Hooked(self, x) if self.is_wide(x) else x
 

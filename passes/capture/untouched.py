@@ -4,7 +4,7 @@ import copy
 import inspect
 import random
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -24,11 +24,19 @@ _DEEPEST, _MOST_ITEMS = 6, 4096
 _IN_PLACE_OPERATORS = {f"__i{name}__" for name in ["add", "sub", "mul", "truediv", "div", "pow", "and", "or"]}
 
 
+def _contents(container: Any) -> Any:
+    """What it stores. A registry or a lazy mapping may make something else of that when it is read."""
+    if isinstance(container, dict):
+        return dict(OrderedDict.items(container) if isinstance(container, OrderedDict) else dict.items(container))
+    return list(container)
+
+
 def _refill(container: Any, before: Any) -> None:
     def items(value: Any) -> Any:
         return (*value, *value.values()) if isinstance(value, dict) else value
 
-    if len(container) != len(before) or any(a is not b for a, b in zip(items(container), items(before), strict=True)):
+    now = _contents(container)
+    if len(now) != len(before) or any(a is not b for a, b in zip(items(now), items(before), strict=True)):
         if isinstance(container, dict):  # some subclasses refuse `update`
             container.clear()
             for key, value in before.items():
@@ -85,7 +93,7 @@ def snapshot(model: nn.Module, values: bool = False) -> Callable[[], None]:
         seen.add(id(value))
         inside: Any = ()
         if isinstance(value, dict | list | set | deque):
-            before = dict(value) if isinstance(value, dict) else list(value)
+            before = _contents(value)
             undo.append(partial(_refill, value, before) if before else value.clear)
             inside = before.values() if isinstance(before, dict) else before
         elif isinstance(value, tuple):

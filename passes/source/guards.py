@@ -199,6 +199,10 @@ class Guard(Flow):
         before = "".join(f"{owner}{member}(" for owner in reversed(self.owners))
         edit = self.file.wrap(node, before, f"{'' if member else at})" * len(self.owners), Order.UNSEEN_ASIDE)
         self.by_node[node, Order.UNSEEN_ASIDE] = edit
+        is_procedure = isinstance(self.statement, ast.Expr) and self.statement.value is parent
+        if member == ".aside" and is_procedure and isinstance(node, ast.Name) and "print" not in names(parent):
+            code = f"{self.owners[0]}.settle({node.id})"  # later could be inside a checkpoint
+            self.by_node[node, Order.UNSEEN] = self.file.insert_after(self.statement, code, Order.UNSEEN)
         return None
 
     def _is_kept(self, node: ast.expr) -> bool:

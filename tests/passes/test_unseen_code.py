@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import mhc_compile as mhc
 from tests import oracle
@@ -284,3 +286,42 @@ def test_a_function_that_takes_the_model_first_is_outside_code():
         return mhc.transform(model).blocks[0](model.embed(IDS))
 
     assert forward(Net()).shape[-1] == 4 * WIDTH
+
+
+def halve(x):
+    x.mul_(0.5)
+
+
+def test_an_edit_by_a_helper_is_made_before_the_next_checkpoint():
+    class Halves(Block):
+        def forward(self, x):
+            x = super().forward(x) * 1
+            if self.flag:
+                halve(x)
+            return x
+
+    class Checkpointed(Net):
+        def forward(self, ids):
+            x = self.embed(ids)
+            for block in self.blocks:
+                x = checkpoint(block, x, use_reentrant=False)
+            return self.head(x)
+
+    converts_exactly(Checkpointed(Halves), flagged)
+
+
+class Registry(OrderedDict):
+    def __getitem__(self, key):
+        return super().__getitem__(key)()
+
+
+ACTIVATIONS = Registry(tanh=nn.Tanh)
+
+
+def test_a_registry_that_builds_what_is_read_from_it_is_left_as_it_was():
+    class LooksUp(Block):
+        def forward(self, x):
+            return x + ACTIVATIONS["tanh"](self.a(x))
+
+    converts_exactly(Net(LooksUp))
+    assert isinstance(ACTIVATIONS["tanh"], nn.Tanh)
