@@ -5,81 +5,28 @@ trunk, is applied to each stream if it carries the trunk on, and raises when it 
 """
 
 import ast
-from collections.abc import Callable, Iterator, Sequence
-from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
-from mhc_compile.passes.source.callees import Callees
 from mhc_compile.passes.source.context import Method
-from mhc_compile.passes.source.flow import COPY, READ, STREAMS, Flow, item, wide
+from mhc_compile.passes.source.effects import SAME_ON_STREAMS, VIEWS, edited_by, has_layers, root_of
+from mhc_compile.passes.source.flow import COPY, READ, STREAMS, wide
 from mhc_compile.passes.source.seen import Path, Seen
-from mhc_compile.passes.source.syntax import Edit, Order, Span, asks_leading_size, names
+from mhc_compile.passes.source.syntax import Edit, Order, Span, names
+from mhc_compile.passes.source.uses import CONDITIONAL, Returns, Uses
 
-_ANY_WIDTH = {"dtype", "device", "ndim", "dim", "requires_grad", "is_cuda", "is_meta", "is_nested", "is_floating_point"}
-_ANY_WIDTH |= {"retain_grad"}
-_SAME_ON_STREAMS = {"to", "float", "half", "bfloat16", "double", "type_as", "contiguous", "clone", "detach", "data"}
-_SAME_ON_STREAMS |= {"cpu", "cuda", "requires_grad_"}
-_VIEWS = _SAME_ON_STREAMS - {"clone"} | {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "narrow"}
-_VIEWS |= {"transpose", "permute", "T", "mT", "select", "chunk", "split", "unbind", "view_as", "expand", "numpy"}
 _MEMBERS = dict.fromkeys(["shape", "size", "numel"], ".narrow") | {"register_hook": ".hooked"}
 """What stands for the streams before each such attribute. Before any other it is a collapsed copy."""
-_CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _OPERATORS = {ast.Add: "iadd", ast.Sub: "isub", ast.Mult: "imul", ast.Div: "itruediv", ast.Pow: "ipow"}
 
-Returns = Callable[[Any], set[Path] | None]
-"""Where the streams lie in what a module or method returns. None if it does not take and give them."""
 
-
-def _has_layers(value: Any) -> bool:
-    """Whether calling it may run a learned layer, or code that cannot be judged."""
-    if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
-        used = [getattr(value.__self__, name, None) for name in value.__code__.co_names if name in dir(value.__self__)]
-        return any(isinstance(part, MethodType) or _has_layers(part) for part in used)
-    return isinstance(value, nn.Module) and any(sum(size > 1 for size in p.shape) > 1 for p in value.parameters())
-
-
-def _root(node: ast.AST, through: set[str] | None = None) -> ast.AST:
-    """The `x` of `x[0].view(...).data`."""
-    while True:
-        match node:
-            case ast.Subscript(value=inner):
-                node = inner
-            case ast.Attribute(value=inner, attr=name) | ast.Call(func=ast.Attribute(value=inner, attr=name)) if (
-                through is None or name in through
-            ):
-                node = inner
-            case _:
-                return node
-
-
-def _edited_by(call: ast.Call) -> ast.AST | None:
-    """What an in-place call changes."""
-    name = call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
-    keywords = {keyword.arg: keyword.value for keyword in call.keywords}
-    if "out" in keywords:
-        return keywords["out"]
-    if name.endswith("_") and not name.endswith("__") and name != "requires_grad_":
-        is_method = isinstance(call.func, ast.Attribute) and hasattr(Tensor, name)
-        is_function = ast.unparse(_root(call.func)) in ("torch", "nn", "F", "init")
-        return call.func.value if is_method and not is_function else next(iter(call.args), None)  # type: ignore[attr-defined]
-    return next(iter(call.args), None) if "inplace" in keywords else None
-
-
-class Guard(Flow):
+class Guard(Uses):
     """After `run`, `edits` has the guards of one method."""
 
     def __init__(self, method: Method, seen: Seen, existing: set[Edit], returns: Returns) -> None:
-        super().__init__(method, seen)
-        self.file, self.callees, self.returns_of = method.file, Callees(method), returns
-        self.replaced = [edit.span for edit in existing if edit.order == Order.EACH_STREAM]
-        self.collapses = {edit.span for edit in existing if edit.order in (Order.SIDE_CONSUMER, Order.END_OF_STACK)}
-        self.written = [edit.span for edit in existing if edit.order == Order.SITE and edit.span[0] < edit.span[1]]
+        super().__init__(method, seen, existing, returns)
         self.by_node: dict[tuple[ast.AST, Order], Edit] = {}
-        self.layers: list[nn.Module] = []
-        """The modules that its calls may give the streams to."""
-        self.calls_blocks = False
         self.unconverted: set[int] = set()
         """The lines of adds that look residual and did not run."""
         widths = {plain for plain, _ in seen.streams.values()}
@@ -89,105 +36,6 @@ class Guard(Flow):
     @property
     def edits(self) -> set[Edit]:
         return set(self.by_node.values())
-
-    # What a value holds
-
-    def _held(self, node: ast.AST) -> set[Path]:
-        """Of a variable or an item of one, a call of a block, or an expression that gave the streams when it ran."""
-        if isinstance(node, ast.expr) and self.file.span(node) in self.collapses:
-            return set()
-        match node:
-            case ast.Name(id=name, ctx=ast.Load()):
-                return self.state.get(name, set())
-            case ast.Call() if (paths := self._block_returns(node)) is not None:
-                return paths
-            case _ if node in self.seen.gives:
-                return {STREAMS}
-            case ast.Subscript(value=inner, slice=index) if any(paths := wide(self._held(inner))):
-                if isinstance(index, ast.Slice):
-                    start = ast.literal_eval(index.lower) if isinstance(index.lower, ast.Constant) else 0
-                    return {
-                        (path[0] - start, *path[1:])
-                        for path in paths
-                        if path and type(path[0]) is int and path[0] >= start
-                    }
-                is_literal = not names(index) and not isinstance(index, ast.Tuple)
-                return item(paths, ast.literal_eval(index)) if is_literal else {path[1:] for path in paths if path}
-            case ast.Attribute(value=inner, attr=name) if any(paths := wide(self._held(inner))):
-                return item(paths, name)
-        return set()
-
-    def _block_returns(self, call: ast.Call) -> set[Path] | None:
-        if call in self.seen.ran and call not in self.seen.descends:
-            return None
-        is_passed_on = call in self.seen.descends or self.callees.runs_its_argument(call)
-        reached = self.callees.reached(call) if is_passed_on else self.callees.values(call.func)
-        found = [paths for callee in reached if (paths := self.returns_of(callee)) is not None]
-        if not found and call not in self.seen.descends:
-            return None
-        self.calls_blocks = True
-        self.layers += [callee for callee in self.callees.values(call.func) if isinstance(callee, nn.Module)]
-        return set().union(*found) if found else {STREAMS} if call in self.seen.gives else set()
-
-    def _is_container(self, node: ast.AST) -> bool:
-        return any(wide(self._held(node)))
-
-    def _is_settled(self, node: ast.AST) -> bool:
-        """Whether this use ran with the streams, so that the trunk's edits have dealt with it."""
-        if any(_within(self.file.span(node), span) for span in self.replaced) or (
-            self.file.span(node) in self.written and node not in self.seen.gives
-        ):
-            return True
-        if isinstance(node, ast.Name) and node.id in self.seen.lookalikes.get(self.statement, ()):
-            return True
-        for outer in list(self.file.ancestry(node))[1:]:
-            takes = self.seen.takes.get(outer)
-            if takes is not None and (not isinstance(node, ast.Name) or node.id in takes):
-                return True
-            if isinstance(outer, (ast.stmt, *_CONDITIONAL)) or outer in self.seen.ran:
-                return False
-        return False
-
-    def _operands(self, node: ast.AST, hidden: frozenset[str] = frozenset()) -> Iterator[ast.expr]:
-        """The largest parts of `node` that may be the streams, and whose use there is not known to be right."""
-        if isinstance(node, ast.Lambda):
-            hidden |= {inner.arg for inner in ast.walk(node.args) if isinstance(inner, ast.arg)}
-        hidden |= {name for loop in getattr(node, "generators", ()) for name in names(loop.target, ast.Store)}
-        for part in ast.iter_child_nodes(node):
-            is_item = isinstance(part, ast.Subscript | ast.Attribute) and self._is_container(part.value)
-            if isinstance(part, ast.Name) and part.id in hidden:
-                continue
-            if isinstance(part, ast.Call) and (self._block_returns(part) is not None):
-                self._into_block(part)
-            elif not (is_item or isinstance(part, ast.Name)) and (
-                part in self.seen.gives or not wide(self._held(part))
-            ):
-                yield from self._operands(part, hidden)
-            if isinstance(part, ast.expr) and wide(self._held(part)) and not self._is_settled(part):
-                yield from [part] * (not self._ignores_width(part))
-
-    def _ignores_width(self, node: ast.expr) -> bool:
-        match self.file.parents[node]:
-            case ast.Attribute(attr=name):
-                return name in _ANY_WIDTH or name.startswith("new_") or asks_leading_size(self.file, node)
-            case ast.Compare(ops=[ast.Is() | ast.IsNot()]):
-                return True
-            case ast.Call(
-                func=ast.Name(id="isinstance" | "len" | "type" | "hasattr") | ast.Attribute(attr="is_tensor")
-            ):
-                return True
-        return False
-
-    def _into_block(self, call: ast.Call) -> None:
-        """Its first argument that comes from the trunk is the trunk. A block's own guards see to any others."""
-        onward = True
-        for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
-            value = argument.value if isinstance(argument, ast.Starred) else argument
-            if isinstance(value, ast.Lambda):
-                continue
-            onward = not wide(self.carry(value, onward)) and onward
-
-    # The edits
 
     def _wrap(self, node: ast.expr) -> None:
         paths, parent = wide(self._held(node)), self.file.parents[node]
@@ -223,7 +71,7 @@ class Guard(Flow):
             self.by_node[statement, Order.REFUSAL] = self.file.insert_before(statement, code, Order.REFUSAL)
 
     def _edits_a_copy(self, target: ast.AST | None) -> bool:
-        root = target and _root(target, _VIEWS)
+        root = target and root_of(target, VIEWS)
         return isinstance(root, ast.Name) and bool(self.state.get(root.id, set()) & {COPY, READ})
 
     def aside(self, node: ast.AST) -> None:
@@ -236,8 +84,8 @@ class Guard(Flow):
             if isinstance(call, ast.Call) and self._gives_blocks_away(call):
                 guard = f"{self.owners[0]}.without_blocks(lambda: "
                 self.by_node[call, Order.REFUSAL] = self.file.wrap(call, guard, ")", Order.REFUSAL)
-            if isinstance(call, ast.Call) and call not in self.seen.ran and (target := _edited_by(call)):
-                root = _root(target, _VIEWS)
+            if isinstance(call, ast.Call) and call not in self.seen.ran and (target := edited_by(call)):
+                root = root_of(target, VIEWS)
                 if self._edits_a_copy(target):
                     self._refuse()
                 elif wide(self._held(root)) == {STREAMS}:
@@ -252,14 +100,6 @@ class Guard(Flow):
         return any(
             self.returns_of(value) is not None for value in self.callees.given(call) if value is not self.method.module
         )
-
-    def _has_run_with_streams(self, node: ast.AST, operands: Sequence[ast.expr] = ()) -> bool:
-        """Leaving aside what made its `operands`."""
-        edited = [
-            span for span in (*self.written, *self.replaced, *self.collapses) if _within(span, self.file.span(node))
-        ]
-        is_edited = any(not any(_within(span, self.file.span(x)) for x in operands) for span in edited)
-        return is_edited or node in self.seen.takes or node in self.seen.gives
 
     def carry(self, node: ast.expr, onward: bool) -> set[Path]:
         if self.file.span(node) in self.collapses:
@@ -295,7 +135,7 @@ class Guard(Flow):
                 self.carry(inner, onward)
                 return self._held(node)
             case ast.Attribute(value=inner, attr=name) | ast.Call(func=ast.Attribute(value=inner, attr=name)) if (
-                name in _SAME_ON_STREAMS and not self._has_run_with_streams(node) and node not in self.seen.ran
+                name in SAME_ON_STREAMS and not self._has_run_with_streams(node) and node not in self.seen.ran
             ):
                 for argument in (*getattr(node, "args", ()), *getattr(node, "keywords", ())):
                     self.aside(argument)
@@ -336,7 +176,7 @@ class Guard(Flow):
         self._aside(node, operands)
         if onward and not operands and self._loses_streams(node):
             self._refuse()
-        root = _root(node, _VIEWS)
+        root = root_of(node, VIEWS)
         is_view = root is not node and node not in self.seen.ran and STREAMS in self._held(root)
         return self._held(node) | (
             {COPY} if is_view or (node not in self.seen.ran and self._edits_a_copy(node)) else set()
@@ -359,11 +199,11 @@ class Guard(Flow):
         """Code that runs a learned layer on the trunk is a site that was not seen, and must not run n times."""
         for call in (part for part in ast.walk(node) if isinstance(part, ast.Call)):
             if any(self.file.contains(call, operand) and operand is not call for operand in operands):
-                reached, root = self.callees.reached(call), _root(call.func)
+                reached, root = self.callees.reached(call), root_of(call.func)
                 is_unknown = (
                     isinstance(call.func, ast.Name | ast.Subscript) and not reached and isinstance(root, ast.Name)
                 )
-                if is_unknown or any(map(_has_layers, reached)):
+                if is_unknown or any(map(has_layers, reached)):
                     return "idle"
         return "idle" if how == "each" and self._is_in_unseen_site() else how
 
@@ -374,7 +214,7 @@ class Guard(Flow):
             return False
         calls = [part for part in parts if isinstance(part, ast.Call) and self._block_returns(part) is None]
         return any(isinstance(part, ast.Add) for part in parts) and any(
-            _has_layers(callee)
+            has_layers(callee)
             for call in calls
             if names(call) & self.trunk_names
             for callee in self.callees.reached(call)
@@ -416,7 +256,7 @@ class Guard(Flow):
             len(self.owners) > 1
             or "super" in names(node)
             or any(isinstance(part, ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await) for part in inside)
-            or any(isinstance(outer, _CONDITIONAL) for outer in around)
+            or any(isinstance(outer, CONDITIONAL) for outer in around)
         ):
             self._refuse(operands[0])
             return True
@@ -451,10 +291,10 @@ class Guard(Flow):
             case ast.Expr(value=ast.Call() as call) if self._block_returns(call) is not None:
                 return self._into_block(call)
             case ast.Expr(value=ast.Call() as call):
-                target = _edited_by(call)
+                target = edited_by(call)
             case ast.AugAssign(target=target) | ast.Assign(targets=[target]):
                 pass
-        root: Any = target and _root(target)
+        root: Any = target and root_of(target)
         paths = self.state.get(root.id, set()) if isinstance(root, ast.Name) else set()
         has_run = any(part in self.seen.takes or part in self.seen.gives for part in ast.walk(statement))
         if has_run or self._has_run_with_streams(statement) or STREAMS not in paths:
@@ -486,7 +326,7 @@ class Guard(Flow):
 
     def _can_repeat(self, statement: ast.stmt, root: ast.Name) -> bool:
         calls = [part for part in ast.walk(statement) if isinstance(part, ast.Call)]
-        is_pure = not any(self._is_impure(call) or any(map(_has_layers, self.callees.reached(call))) for call in calls)
+        is_pure = not any(self._is_impure(call) or any(map(has_layers, self.callees.reached(call))) for call in calls)
         return is_pure and len(self.owners) == 1 and self.file.has_own_line(statement)
 
     def _looks_only(self, statement: ast.stmt) -> None:
@@ -518,7 +358,3 @@ class Guard(Flow):
                 code = "; ".join(f"{name} = {window.skip}.source" for name in held)
                 self.by_node[statement, Order.ALIAS] = self.file.insert_before(statement, code, Order.ALIAS)
                 self.state |= {name: {STREAMS} for name in held}
-
-
-def _within(inner: Span, outer: Span) -> bool:
-    return outer[0] <= inner[0] and inner[1] <= outer[1]
