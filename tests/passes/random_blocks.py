@@ -10,6 +10,7 @@ import random
 import sys
 import traceback
 from collections import Counter
+from unittest import mock
 
 import torch
 
@@ -212,6 +213,13 @@ def source(seed):
     )
 
 
+def in_logical_order(draw):
+    """PyTorch lays random numbers out by strides, and a site does not keep those of a transposed trunk."""
+    return lambda x, *args, **kwargs: draw(x.contiguous(), *args, **kwargs)
+
+
+@mock.patch("torch.randn_like", in_logical_order(torch.randn_like))
+@mock.patch("torch.nn.functional.dropout", in_logical_order(torch.nn.functional.dropout))
 def behaviour(model, method, flags, training):
     for module in model.modules():
         module.flags, module.aux = flags, 0
