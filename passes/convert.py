@@ -186,7 +186,9 @@ def _first_site(c: Conversion) -> tuple[Any, ...]:
 
 
 def check_on_meta(c: Conversion) -> Conversion:
-    return replace(c, checks=(*c.checks, ops.check(c.model, c.runs[0], c.plans[0]))) if _is_on_meta(c) else c
+    if not _is_on_meta(c):
+        return c
+    return replace(c, checks=(*c.checks, ops.check(c.model, c.runs[0], c.plans[0], _first_site(c))))
 
 
 def check_against_graph(c: Conversion) -> Conversion:

@@ -15,7 +15,7 @@ from mhc_compile.kernels.steps import DoesNotFit, Settings
 from mhc_compile.kernels.triton import generate, targets, tuned
 from mhc_compile.kernels.triton.plan import Buffer, Chooser, Launch, LaunchPlan, Tiled
 from mhc_compile.kernels.triton.races import racing_rings
-from mhc_compile.kernels.triton.tiles import Tile
+from mhc_compile.kernels.triton.tiles import Tile, ceil_div
 
 Results = Sequence[Buffer | None]
 Signature = tuple[tuple[torch.Size, torch.dtype, torch.device] | None, ...]
@@ -111,7 +111,7 @@ class _Program:
         self.offsets, self.scratch_bytes = list[int](), 0
         for buffer in scratch:
             self.offsets.append(self.scratch_bytes)
-            self.scratch_bytes += -(-buffer.nbytes // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+            self.scratch_bytes += ceil_div(buffer.nbytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         self.descriptors = [(_descriptor(d, d.buffer), tensors.index(d.buffer)) for d in described]
         self.results = [tensors.index(buffer) if buffer else -1 for buffer in results]
 

@@ -46,10 +46,16 @@ def spare_routing(cls: Any) -> dict[str, Any]:
     return {name: sparing(getattr(cls, name)) for name in initialisers(cls)}
 
 
+def enclosing(path: str) -> list[str]:
+    """The paths of the modules around the one at `path`."""
+    parts = path.split(".") if path else []
+    return [".".join(parts[:depth]) for depth in range(len(parts))]
+
+
 def protect(model: nn.Module) -> None:
     """From now on, no initialiser of `model` or of a module in it changes the routing."""
-    paths = [path.split(".") for path, module in model.named_modules() if isinstance(module, Routing)]
-    for path in {".".join(parts[:depth]) for parts in paths for depth in range(len(parts))}:
+    paths = [path for path, module in model.named_modules() if isinstance(module, Routing)]
+    for path in {outer for inner in paths for outer in enclosing(inner)}:
         holder = model.get_submodule(path)
         cls: Any = type(holder)
         if initialisers(cls):

@@ -23,9 +23,8 @@ def _output_shapes(run: Capture) -> list[Any]:
     return [facts(node).shape for node in next(iter(reversed(run.graph.nodes))).args[0]]
 
 
-def check(model: nn.Module, original: Capture, plan: Plan) -> str:
+def check(model: nn.Module, original: Capture, plan: Plan, where: tuple[Any, ...]) -> str:
     """Every op of the original must run again, but for the sites' own. An op on the trunk may have another shape."""
-    where = facts(plan.sites[0].out).where or ()
     try:
         again = capture(model, original.inputs)
     except Exception as error:

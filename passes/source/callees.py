@@ -11,6 +11,7 @@ from torch import nn
 
 from mhc_compile.kernels.private_torch import own_children
 from mhc_compile.passes.source.context import Method
+from mhc_compile.passes.source.syntax import called_name
 
 _LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict, list, tuple, dict)
 _HOLDERS = {"enumerate", "zip", "reversed", "list", "tuple", "iter", "islice", "chain", "partial", "len", "range"}
@@ -139,7 +140,7 @@ class Callees:
 
     def runs_its_argument(self, call: ast.Call) -> bool:
         """Whether it is a call such as `checkpoint(block, x)`, whose value is the block's and not the block."""
-        name = call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
+        name = called_name(call)
         return any(word in name.lower() for word in ("checkpoint", "ckpt", "remat", "recompute"))
 
     def given(self, call: ast.Call) -> list[Any]:

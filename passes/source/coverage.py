@@ -14,6 +14,7 @@ from torch import nn
 from mhc_compile.passes.source.context import Context, Home, Method
 from mhc_compile.passes.source.flow import STREAMS, merged
 from mhc_compile.passes.source.guards import Guard
+from mhc_compile.passes.source.loaded import with_inner
 from mhc_compile.passes.source.seen import Path, Seen, Variables
 from mhc_compile.passes.source.syntax import Edit
 from mhc_compile.runtime.classes import methods_of
@@ -37,8 +38,7 @@ class Guards:
 
 @cache
 def _names_in(code: CodeType) -> frozenset[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return frozenset(code.co_names).union(*inner)
+    return frozenset(name for part in with_inner(code) for name in part.co_names)
 
 
 def _expression(path: list[str]) -> str:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mhc_compile.passes.source.syntax import called_name
+
 SAME_ON_STREAMS = {"to", "float", "half", "bfloat16", "double", "type_as", "contiguous", "clone", "detach", "data"}
 SAME_ON_STREAMS |= {"cpu", "cuda", "requires_grad_"}
 VIEWS = SAME_ON_STREAMS - {"clone"} | {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "narrow"}
@@ -36,7 +38,7 @@ def root_of(node: ast.AST, through: set[str] | None = None) -> ast.AST:
 
 def edited_by(call: ast.Call) -> ast.AST | None:
     """What an in-place call changes."""
-    name = call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
+    name = called_name(call)
     keywords = {keyword.arg: keyword.value for keyword in call.keywords}
     if "out" in keywords:
         return keywords["out"]

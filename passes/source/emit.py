@@ -18,6 +18,7 @@ from mhc_compile.runtime.classes import own_class
 from mhc_compile.runtime.errors import UnsupportedModel
 from mhc_compile.runtime.options import Options
 from mhc_compile.runtime.record import STREAMS
+from mhc_compile.runtime.starting import enclosing
 
 
 class NotInThisFile(Exception):
@@ -91,7 +92,7 @@ class Emitter:
             if home.exit or home.name != STREAMS or in_a_block or isinstance(home.module, nn.Sequential):
                 raise NotInThisFile("the stack does not end in a method of its own")
             lines[own_class(home.module)][f"{self.package}.start_stack(self{', trunk_ops=True' * trunk_ops})"] = None
-        for path in {path for home in source.homes for path in _enclosing(paths[home.module])}:
+        for path in {path for home in source.homes for path in enclosing(paths[home.module])}:
             cls = own_class(model.get_submodule(path))
             if (
                 self.class_tree(cls)
@@ -172,11 +173,6 @@ class Emitter:
             if str(after.parts[0]).startswith("\n")
             else self.file.insert_after(imports[-1], settings),
         ]
-
-
-def _enclosing(path: str) -> list[str]:
-    parts = path.split(".") if path else []
-    return [".".join(parts[:depth]) for depth in range(len(parts))]
 
 
 def _common_guards(source: SourcePlan) -> set[Edit]:

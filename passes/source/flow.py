@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from mhc_compile.passes.source.context import Method
 from mhc_compile.passes.source.seen import Path, Seen, Variables, Window
+from mhc_compile.passes.source.syntax import parameters_of
 
 STREAMS: Path = ()
 COPY: Path = (..., "copy")
@@ -56,7 +57,7 @@ class Flow(ABC):
 
     def run(self, function: ast.FunctionDef) -> None:
         outer = self.state, self.function, self.returns
-        parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+        parameters = parameters_of(function)
         inherited = {name: paths for name, paths in self.state.items() if name not in parameters}
         self.state, self.function, self.returns = (
             merged(inherited, self.seen.entry.get(function, {})) or {},
@@ -147,17 +148,14 @@ class Flow(ABC):
     def _loop(self, loop: ast.For | ast.While) -> bool:
         start, before = merged(self.state), None
         self._leaving.append({ast.Break: [], ast.Continue: []})
-        items = wide(self._iterated(loop.iter)) if isinstance(loop, ast.For) else set()
+        if isinstance(loop, ast.For):
+            self.aside(loop.iter)
         while start != before:
             before, self.state, self.statement = start, dict(start or {}), loop
-            self._store(loop.target, items) if isinstance(loop, ast.For) else self.aside(loop.test)
+            self._store(loop.target, set()) if isinstance(loop, ast.For) else self.aside(loop.test)
             start = merged(start, self._from(self.state, loop.body), *self._leaving[-1][ast.Continue])
         breaks = self._leaving.pop()[ast.Break]
         return self._go_on(merged(self._from(start, loop.orelse), *breaks))
-
-    def _iterated(self, node: ast.expr) -> set[Path]:
-        self.aside(node)
-        return set()
 
     def _assign(self, statement: ast.stmt, targets: list[ast.expr], value: ast.expr) -> None:
         match targets, value:

@@ -12,17 +12,17 @@ _NAMING = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree}
 _OPERATORS = ("BINARY_", "COMPARE_", "CONTAINS_", "IS_OP", "UNARY_")
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
+def with_inner(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
+            yield from with_inner(constant)
 
 
 def _meaning(code: CodeType, ignored: set[int]) -> list[tuple[object, ...]]:
     """The names, constants and operators of each line, which do not depend on how the file was compiled."""
     found: list[tuple[object, ...]] = []
-    for part in _with_inner(code):
+    for part in with_inner(code):
         for instruction in dis.get_instructions(part):
             line, value = instruction.positions and instruction.positions.lineno, instruction.argval
             if not line or line in ignored or value is None or isinstance(value, CodeType):
@@ -39,7 +39,7 @@ def _meaning(code: CodeType, ignored: set[int]) -> list[tuple[object, ...]]:
 @lru_cache(maxsize=64)
 def _compiled(file: File) -> dict[tuple[str, int], CodeType]:
     module = compile(file.tree, file.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-    return {(code.co_name, code.co_firstlineno): code for code in _with_inner(module)}
+    return {(code.co_name, code.co_firstlineno): code for code in with_inner(module)}
 
 
 @lru_cache(maxsize=1024)

@@ -188,3 +188,12 @@ def asks_leading_size(file: File, holder: ast.expr) -> bool:
         return ast.unparse(node.args[0]) in ("0", "-2")
     node = file.parents[node] if isinstance(node, ast.Call) else node
     return isinstance(node, ast.Subscript) and ast.unparse(node.slice) in ("0", ":-1", "-2", ":1")
+
+
+def parameters_of(function: ast.FunctionDef | ast.Lambda) -> set[str]:
+    return {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+
+
+def called_name(call: ast.Call) -> str:
+    """The `f` of `f(...)` or `a.b.f(...)`."""
+    return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")

@@ -16,7 +16,7 @@ from mhc_compile.passes.source import each
 from mhc_compile.passes.source.context import Context, Method, common_call, refusal, step_in
 from mhc_compile.passes.source.seen import Variables, add_holders, split_key, steps_of
 from mhc_compile.passes.source.sites import Placement
-from mhc_compile.passes.source.syntax import Edit, Order, asks_leading_size, names
+from mhc_compile.passes.source.syntax import Edit, Order, asks_leading_size, names, parameters_of
 
 
 class TrunkEditor:
@@ -118,7 +118,7 @@ class TrunkEditor:
             if call is not self.loop and function and steps:
                 entry: Variables = {}
                 add_holders(entry, steps[0], trunk)
-                parameters = {node.arg for node in ast.walk(function[1].args) if isinstance(node, ast.arg)}
+                parameters = parameters_of(function[1])
                 seen.entry[function[1]] |= {name: paths for name, paths in entry.items() if name in parameters}
             for step, following in zip(steps, [*steps[1:], None], strict=True):
                 node = method.file.node_at(method.tree, step.position)

@@ -10,7 +10,7 @@ from mhc_compile.passes.source.callees import Callees
 from mhc_compile.passes.source.context import Method
 from mhc_compile.passes.source.flow import STREAMS, Flow, item, wide
 from mhc_compile.passes.source.seen import Path, Seen
-from mhc_compile.passes.source.syntax import Edit, Order, Span, asks_leading_size, names
+from mhc_compile.passes.source.syntax import Edit, Order, Span, asks_leading_size, names, parameters_of
 
 _ANY_WIDTH = {"dtype", "device", "ndim", "dim", "requires_grad", "is_cuda", "is_meta", "is_nested", "is_floating_point"}
 _ANY_WIDTH |= {"retain_grad"}
@@ -94,7 +94,7 @@ class Uses(Flow):
     def _operands(self, node: ast.AST, hidden: frozenset[str] = frozenset()) -> Iterator[ast.expr]:
         """The largest parts of `node` that may be the streams, and whose use there is not known to be right."""
         if isinstance(node, ast.Lambda):
-            hidden |= {inner.arg for inner in ast.walk(node.args) if isinstance(inner, ast.arg)}
+            hidden |= parameters_of(node)
         hidden |= {name for loop in getattr(node, "generators", ()) for name in names(loop.target, ast.Store)}
         for part in ast.iter_child_nodes(node):
             is_item = isinstance(part, ast.Subscript | ast.Attribute) and self._is_container(part.value)
