@@ -20,7 +20,6 @@ from torch import nn
 
 from mhc_compile.api import from_pretrained
 from mhc_compile.cli.discovery import candidates
-from mhc_compile.integrations.transformers_loading import model_class
 from mhc_compile.passes.capture.inputs import DidNotRun
 from mhc_compile.passes.convert_file import ModelFile
 
@@ -171,6 +170,15 @@ class Source:
         return ModelFile(str(self.path), self.text, self.namespace["__name__"], name, inputs, rebuild)
 
 
+def _model_class(transformers: Any, config: Any) -> Any:
+    """The class that a config was saved from, or the Auto class that gives it."""
+    name = (config.architectures or ["AutoModel"])[0].removeprefix("FSDP")
+    remote = [auto for auto, target in getattr(config, "auto_map", {}).items() if target.endswith(f".{name}")]
+    if not remote and not hasattr(transformers, name):
+        raise UserError(f"transformers has no class {name}. Build the model in a Python file, and name that.")
+    return getattr(transformers, remote[0] if remote else name)
+
+
 @dataclass
 class Pretrained:
     """A Hugging Face model id or folder."""
@@ -189,10 +197,10 @@ class Pretrained:
                 f"{self.name} is not a Python file, and a Hugging Face model needs transformers."
             ) from error
         with running(Path(self.name), "loading it as a Hugging Face model"):
-            config = transformers.AutoConfig.from_pretrained(self.name)
-            if hasattr(config, "mhc"):
+            if "mhc" in transformers.PreTrainedConfig.get_config_dict(self.name)[0]:
                 return from_pretrained(self.name)
-            cls = model_class(config)
+            config = transformers.AutoConfig.from_pretrained(self.name)
+            cls = _model_class(transformers, config)
             if weights is False:
                 with torch.device("meta"):
                     return getattr(cls, "from_config", cls)(config).to(config.dtype or torch.float32)

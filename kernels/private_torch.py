@@ -113,6 +113,11 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The tables of its pre-hooks and of its hooks."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
 def resetter(module: nn.Module) -> Any:
     """The method that gives the module its first values, if it has one."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)

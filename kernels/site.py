@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_exporting
 from torch.overrides import has_torch_function_unary
 
 from mhc_compile.kernels import autocast, ops, reference, replay
@@ -38,8 +38,8 @@ class Links(NamedTuple):
 
 
 def _wants_reference() -> bool:
-    """`torch.func`, forward-mode AD and `jit.trace` need a site as plain PyTorch ops."""
-    return in_torch_func() or in_forward_mode_ad() or is_jit_tracing()
+    """`torch.func`, forward-mode AD, `jit.trace` and other runtimes need a site as plain PyTorch ops."""
+    return in_torch_func() or in_forward_mode_ad() or is_jit_tracing() or is_exporting()
 
 
 def _differentiable_op(function: Callable[..., Any]) -> Callable[..., Any]:

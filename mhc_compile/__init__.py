@@ -9,6 +9,7 @@ if not (Path(__file__).parent / "passes").is_dir():  # a checkout keeps the subp
 
 from mhc_compile import functional
 from mhc_compile.runtime import moved
+from mhc_compile.runtime.after_import import after_import
 from mhc_compile.runtime.assembly import start_stack
 from mhc_compile.runtime.connection import Connection, Connections
 from mhc_compile.runtime.errors import AlreadyConverted, CheckpointMismatch, UnsupportedModel
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from mhc_compile.diagnostics.monitoring import Monitor, monitor
     from mhc_compile.diagnostics.reporting import Report, report
     from mhc_compile.integrations.deepseek import load_deepseek, to_deepseek
+    from mhc_compile.integrations.transformers_classes import transformers_classes
     from mhc_compile.passes.capture.inputs import InputsLike
     from mhc_compile.scheduler.costs import Hardware
     from mhc_compile.scheduler.pipeline import Pipeline
@@ -32,6 +34,7 @@ _LAZY = {
     "diagnostics.monitoring": ["Monitor", "monitor"],
     "diagnostics.reporting": ["Report", "report"],
     "integrations.deepseek": ["load_deepseek", "to_deepseek"],
+    "integrations.transformers_classes": ["transformers_classes"],
     "passes.capture.inputs": ["InputsLike"],
     "scheduler.costs": ["Hardware"],
     "scheduler.pipeline": ["Pipeline"],
@@ -68,10 +71,12 @@ __all__ = [
     "streams_of",
     "to_deepseek",
     "transform",
+    "transformers_classes",
     "warm_up_then_cosine",
 ]
 
 moved.install()
+after_import("peft", lambda: import_module(f"{__name__}.integrations.peft_adapters").install())
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from mhc_compile.integrations import transformers_loading
+from mhc_compile.integrations import peft_adapters
 from mhc_compile.integrations.transformers_saving import mark_for_saving
 from mhc_compile.kernels.triton import survey
 from mhc_compile.passes.capture.inputs import Inputs
@@ -48,9 +48,10 @@ def transform(model: Model, example_inputs: Any = None, **options: Any) -> Model
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"transform has no option {unknown[0]!r}. Its options are {', '.join(known)}.")
     inputs = None if example_inputs is None else Inputs.of(example_inputs)
-    settings = Options(**options)
-    runs = convert(model, inputs, settings).runs
-    mark_for_saving(model, settings, runs[0].inputs if runs and inputs else None)
+    runs = convert(model, inputs, Options(**options)).runs
+    mark_for_saving(model, runs[0].inputs if runs and inputs else None)
+    if any("peft_config" in vars(module) for module in model.modules()):
+        peft_adapters.adopt_routing(model)
     return model
 
 
@@ -63,19 +64,21 @@ def backend(model: nn.Module, example_inputs: Any = None, **options: Any) -> Cal
     return compile_fused
 
 
-def from_pretrained(path: str | Path, **kwargs: Any) -> Any:
-    """Loads what `save_pretrained` wrote for a converted model, from a folder or a hub id.
+def from_pretrained(path: str | Path, *args: Any, **kwargs: Any) -> Any:
+    """Loads what `save_pretrained` wrote for a converted model or an adapter on one, from a folder or a hub id.
 
     `kernels`, `recompute` and `stream_dtype` may be changed. Other keyword arguments go to transformers.
     """
-    return transformers_loading.load(transform, path, **kwargs)
+    from mhc_compile.integrations import transformers_loading
+
+    return transformers_loading.load(path, *args, **kwargs)
 
 
 @wraps(pipelines.pipeline, ("__doc__", "__annotations__"))
 def pipeline(model: nn.Module, example_inputs: Any, *args: Any, **kwargs: Any) -> pipelines.Pipeline:
     was_plain, stages = not records(model), pipelines.pipeline(model, example_inputs, *args, **kwargs)
     if was_plain:
-        mark_for_saving(model, Options(), Inputs.of(example_inputs))
+        mark_for_saving(model, Inputs.of(example_inputs))
     return stages
 
 

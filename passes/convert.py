@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
+from mhc_compile.kernels.private_torch import tree_map_only
 from mhc_compile.passes.capture import traced
 from mhc_compile.passes.capture.facts import facts
 from mhc_compile.passes.capture.inputs import Inputs, run_on_inputs, with_labels
+from mhc_compile.passes.capture.offloaded import is_offloaded, without_weights
 from mhc_compile.passes.capture.recorder import capture
 from mhc_compile.passes.checks import graph, ops, original
 from mhc_compile.passes.conversion import Conversion, dump
@@ -53,8 +56,15 @@ def passes_for(model: nn.Module) -> list[Pass]:
 def convert(model: nn.Module, inputs: Inputs | None, options: Options) -> Conversion:
     """Converts `model` in place, or raises and leaves it as it was."""
     _check_convertible(model)
+    offloaded = is_offloaded(model)
+    inputs = tree_map_only(Tensor, lambda x: x.to("meta"), inputs) if offloaded else inputs
     conversion, folder = Conversion(model, inputs, options), os.environ.get("MHC_COMPILE_DUMP")
-    with rolled_back_on_error(model), traced.facts_removed_after(model), torch.inference_mode(False):
+    with (
+        without_weights(model) if offloaded else nullcontext(),
+        rolled_back_on_error(model),
+        traced.facts_removed_after(model),
+        torch.inference_mode(False),
+    ):
         for number, step in enumerate(passes_for(model), 1):
             conversion = step(conversion)
             if folder:

@@ -22,7 +22,8 @@ PYTHONS_OWN = {"_asdict", "_fields", "_getframe", "_make", "_replace"}
 
 @pytest.mark.parametrize("name", private_torch.NAMES + private_pipelining.NAMES + private_transformers.NAMES)
 def test_the_name_is_still_there(name):
-    assert pkgutil.resolve_name(name) is not None
+    owner, _, member = name.rpartition(".")
+    assert hasattr(pkgutil.resolve_name(owner), member)
 
 
 def test_the_private_fields_and_arguments_are_still_there():

@@ -149,11 +149,21 @@ def swap_class(module: Any, cls: type) -> None:
             vars(module)[name] = getattr(cls, value.__name__).__get__(module)
 
 
+def recipe(cls: type) -> tuple[type, tuple[Rewrite, ...], tuple[Any, ...]]:
+    """The arguments of `generated_class` that give `cls`. FSDP2 puts a class of its own in front of it."""
+    is_sharded = cls.__name__.startswith("FSDP") and len(cls.__bases__) == 2
+    return _recipes.get(cls) or (recipe(cls.__bases__[1]) if is_sharded else (cls, (), ()))
+
+
 def own_class(module: nn.Module) -> type:
     """The user's class, behind the generated one."""
     return _recipes.get(type(module), (type(module),))[0]
 
 
+def with_extra(cls: type, extra: Any) -> type:
+    own, rewrites, extras = _recipes.get(cls, (cls, (), ()))
+    return generated_class(own, rewrites, tuple(dict.fromkeys([*extras, extra])))
+
+
 def extend_class(module: Any, extra: Any) -> None:
-    cls, rewrites, extras = _recipes.get(type(module), (type(module), (), ()))
-    swap_class(module, generated_class(cls, rewrites, tuple(dict.fromkeys([*extras, extra]))))
+    swap_class(module, with_extra(type(module), extra))

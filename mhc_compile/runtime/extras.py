@@ -13,10 +13,20 @@ from torch import Tensor, nn
 from mhc_compile.kernels.private_torch import calls_hook, own_children
 from mhc_compile.runtime.connection import Connections
 from mhc_compile.runtime.places import is_users, originals, refusal
+from mhc_compile.runtime.references import itself
 from mhc_compile.runtime.routing import Routing
 from mhc_compile.runtime.streams import Streams
+from mhc_compile.runtime.vetting import STREAMS_NAME
 
 _IN_A_HOOK = "With `streams = mhc.streams_of(module)`, `streams(x)` reads the trunk and `streams.add(x, v)` adds to it."
+
+
+def leave_fast_paths(module: nn.Module) -> None:
+    """torch's own encoder has fused paths that bypass the Python code that was edited."""
+    if isinstance(module, nn.TransformerEncoderLayer):
+        module.activation_relu_or_gelu = 0
+    elif isinstance(module, nn.TransformerEncoder):
+        module.use_nested_tensor = False
 
 
 def hide_routing(cls: type) -> dict[str, Any]:
@@ -29,7 +39,8 @@ def hide_routing(cls: type) -> dict[str, Any]:
 
 
 def _stacks(module: nn.Module) -> list[Streams]:
-    return [child for child in module.modules() if isinstance(child, Streams)]
+    children = (itself(child) for path, child in module.named_modules() if STREAMS_NAME.fullmatch(path.split(".")[-1]))
+    return [child for child in children if isinstance(child, Streams)]
 
 
 def explain_width_errors(cls: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from torch import fx, nn
 
 from mhc_compile.runtime.options import Options
 
+FORMAT_VERSION = 2
 ATTRIBUTE = "mhc_record"
 STREAMS = "mhc_streams"
 """The attribute that holds a stack's `Streams`."""

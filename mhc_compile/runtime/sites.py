@@ -46,7 +46,7 @@ def _is_unchanged(found: list[tuple[str, str]], recorded: list[SiteRecord], orde
     return in_turn and sorted(name for _, name in found) == sorted({site.name for site in recorded})
 
 
-def _as_it_is_now(root: nn.Module, recorded: list[SiteRecord]) -> list[SiteRecord]:
+def as_it_is_now(root: nn.Module, recorded: list[SiteRecord]) -> list[SiteRecord]:
     """The recorded sites or, once layers have been deleted, copied or moved, the present ones in the modules' order."""
     modules = dict(root.named_modules(remove_duplicate=False))
     order, kinds = {path: i for i, path in enumerate(modules)}, dict[str, list[SiteRecord]]()
@@ -87,7 +87,7 @@ def sites_of(model: nn.Module) -> list[LiveSite]:
     sites: list[LiveSite] = []
     for path, record in found.items():
         root, first_stack = model.get_submodule(path), max((site.stack + 1 for site in sites), default=0)
-        present = _as_it_is_now(root, record.sites)
+        present = as_it_is_now(root, record.sites)
         connections = [_connection(root, site.name) for site in present]
         spans = groups([site.follows_write for site in present], [c.spec.group for c in connections])
         for number, span in enumerate(spans, sites[-1].group + 1 if sites else 0):

@@ -21,21 +21,11 @@ from mhc_compile.kernels.private_torch import (
 )
 from mhc_compile.runtime import callers, unseen
 from mhc_compile.runtime.draws import can_rewind, same_draws
-from mhc_compile.runtime.errors import CheckpointMismatch
+from mhc_compile.runtime.errors import CheckpointMismatch, check_format
 from mhc_compile.runtime.options import Options
-from mhc_compile.runtime.record import STREAMS
+from mhc_compile.runtime.record import FORMAT_VERSION, STREAMS
 from mhc_compile.runtime.routing import Routing
 from mhc_compile.runtime.skip import Skip
-
-FORMAT_VERSION = 1
-
-
-def check_format(version: object) -> None:
-    if version != FORMAT_VERSION:
-        raise CheckpointMismatch(
-            f"This checkpoint has mHC format {version}, and this release reads format {FORMAT_VERSION}. "
-            "Upgrade mhc-compile."
-        )
 
 
 class _Parts(NamedTuple):

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from torch import fx, nn
@@ -21,6 +20,7 @@ from mhc_compile.runtime.classes import generated_class, swap_class
 from mhc_compile.runtime.connection import Connection, Connections
 from mhc_compile.runtime.options import Options
 from mhc_compile.runtime.record import STREAMS
+from mhc_compile.runtime.references import add_hook
 from mhc_compile.runtime.starting import protect
 from mhc_compile.runtime.streams import Streams
 
@@ -44,14 +44,6 @@ def build(kind: Any, trunk: Node, options: Options, training: bool, **extra: Any
     return kind((found.shape or (0,))[-1], device=found.device, dtype=found.dtype, **settings, **extra).train(training)
 
 
-def leave_fast_paths(module: nn.Module) -> None:
-    """torch's own encoder has fused paths that bypass the Python code that was edited."""
-    if isinstance(module, nn.TransformerEncoderLayer):
-        module.activation_relu_or_gelu = 0
-    elif isinstance(module, nn.TransformerEncoder):
-        module.use_nested_tensor = False
-
-
 def attach(model: nn.Module, plan: Plan, source: SourcePlan, options: Options) -> tuple[dict[Site, str], list[str]]:
     """Returns the paths of each site's connection and of each stack's streams."""
     connections: dict[Slot, Connection] = {}
@@ -70,12 +62,12 @@ def attach(model: nn.Module, plan: Plan, source: SourcePlan, options: Options) -
             if home.exit is not None:
                 returned = [path[0] for path in source.guards.returns.get(home.exit, ()) if len(path) == 1]
                 keys = home.exit_items or returned or None
-                home.exit.register_forward_hook(partial(streams[id(home)].collapse_output, at=keys), prepend=True)
-            hooks = dict.fromkeys(source.guards.never_ran.items(), streams[id(home)].refuse_input)
-            hooks |= dict.fromkeys(source.guards.left_plain.items(), streams[id(home)].collapse_input)
+                add_hook(home.exit, "collapse_output", streams[id(home)], keys)
+            hooks = dict.fromkeys(source.guards.never_ran.items(), "refuse_input")
+            hooks |= dict.fromkeys(source.guards.left_plain.items(), "collapse_input")
             for (layer, caller), hook in hooks.items():
                 if caller is home.module or caller in home.blocks:
-                    layer.register_forward_pre_hook(hook, prepend=True)
+                    add_hook(layer, hook, streams[id(home)])
             if type(home.module).forward is not nn.Module.forward:
                 more[home.module][extras.explain_width_errors] = None
 
@@ -108,7 +100,7 @@ def attach(model: nn.Module, plan: Plan, source: SourcePlan, options: Options) -
             more[module][extras.hide_routing] = None
     rewrites = source.rewrites()
     for module in rewrites.keys() | more.keys():
-        leave_fast_paths(module)
+        extras.leave_fast_paths(module)
         cls: Any = type(module)
         swap_class(module, generated_class(cls, rewrites.get(module, ()), tuple(more.get(module, ()))))
     protect(model)

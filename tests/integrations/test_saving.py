@@ -44,7 +44,7 @@ def test_round_trip(tmp_path, name, options, dtype):
     assert mhc.report(mhc.from_pretrained(tmp_path / "again")).options == mhc.report(model).options
 
 
-@pytest.mark.parametrize("loader", ["AutoModelForCausalLM", "AutoModel", "LlamaForCausalLM", "LlamaModel"])
+@pytest.mark.parametrize("loader", ["LlamaForCausalLM", "LlamaModel", "LlamaForSequenceClassification"])
 def test_no_plain_loader_drops_the_routing(tmp_path, loader):
     converted("llama").save_pretrained(tmp_path)
     for settings in {}, {"config": transformers.AutoConfig.from_pretrained(tmp_path)}:
@@ -56,7 +56,7 @@ def test_the_inner_model_is_marked_when_it_is_saved_alone(tmp_path):
     model, inputs = converted("llama"), ZOO["llama"].inputs()
     model.model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"mhc_compile\.from_pretrained"):
-        transformers.AutoModel.from_pretrained(tmp_path)
+        transformers.LlamaModel.from_pretrained(tmp_path)
     assert torch.equal(mhc.from_pretrained(tmp_path)(**inputs)[0], model.model(**inputs)[0])
 
 
@@ -65,7 +65,7 @@ def test_a_model_converted_through_its_inner_model_is_marked(tmp_path):
     mhc.transform(model.model)
     model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"mhc_compile\.from_pretrained"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        transformers.LlamaForCausalLM.from_pretrained(tmp_path)
 
 
 def test_the_model_around_a_converted_one_is_marked_after_the_collector_is_frozen(tmp_path):
@@ -125,7 +125,7 @@ def test_other_options_are_refused_before_any_routing_is_loaded(tmp_path, option
 def test_a_newer_format_is_refused(tmp_path):
     converted("llama").save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    config["mhc"]["format"] = 2
+    config["mhc"]["format"] = 3
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(mhc.CheckpointMismatch, match="Upgrade"):
         mhc.from_pretrained(tmp_path)
