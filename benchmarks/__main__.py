@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks import chains, shapes, site, timing, whole
+from benchmarks import chains, loading, shapes, site, timing, whole
 from benchmarks.timing import ON_GPU
 from mhc_compile.runtime.display import format_table
 
@@ -53,6 +53,7 @@ PARTS = {
     "decode": lambda _: whole.decode(),
     "cold": lambda _: whole.cold_start(),
     "front-end": lambda _: whole.front_end(),
+    "loading": lambda arguments: loading.run(small=arguments.rehearse),
 }
 
 

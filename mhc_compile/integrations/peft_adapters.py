@@ -98,14 +98,16 @@ def _follow_wrappers(model: nn.Module) -> None:
 
 
 def adopt_routing(model: nn.Module) -> None:
-    """For a model that had adapters before it was converted."""
+    """For adapters that were made without the routing, and are to be trained with it."""
     import peft
 
     holders = [m for m in model.modules() if "peft_config" in vars(m) and not isinstance(m, peft.PeftModel)]
     for holder in holders[-1:]:
         configs: Any = holder.peft_config
         for name, config in configs.items():
-            configs[name] = config = copy.deepcopy(config)
+            if config.inference_mode or vars(config).get(_KEY) or not _routing(holder):
+                continue
+            config = copy.deepcopy(config)
             vars(config).pop(_WAS_SAVED, None)
             configs[name] = config = _prepared(holder, config)
             peft.utils.set_additional_trainable_modules(holder, config, {}, name, name == next(iter(configs)))
@@ -127,6 +129,7 @@ def install() -> None:
     from peft import PeftModel
     from peft.config import PeftConfigMixin
     from peft.tuners.tuners_utils import BaseTuner
+    from transformers.integrations.peft import PeftAdapterMixin
 
     @_wrap(BaseTuner, "inject_adapter")
     def inject(inner: Any, self: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
@@ -140,6 +143,14 @@ def install() -> None:
             return inner(self, adapter_name, peft_config, *args, **kwargs)
         inner(self, adapter_name, _prepared(self.base_model, peft_config), *args, **kwargs)
         return _follow_wrappers(self)
+
+    def load(inner: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = inner(self, *args, **kwargs)
+        adopt_routing(self)
+        return result
+
+    _wrap(PeftModel, "load_adapter")(load)
+    _wrap(PeftAdapterMixin, "load_adapter")(load)
 
     @_wrap(PeftConfigMixin, "from_peft_type")
     def read(inner: Any, cls: type, **values: Any) -> Any:

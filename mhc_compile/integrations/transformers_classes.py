@@ -1,6 +1,7 @@
 """The classes that transformers gets for a saved model. Each builds the plain model and applies the plan."""
 
 import copy
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -44,9 +45,18 @@ def _moved(path: str, old_base: str, new_base: str) -> str | None:
     return None
 
 
+def _bases(entry: Entry, model: Any) -> tuple[str, str]:
+    """Where what the saved model and this one have in common lies in each."""
+    kinds = [(start, kind) for start, part in parts_of(entry).items() for kind in part["kinds"]]
+    own = [plan.join(start, at) for start, kind in kinds if kind["class"] == type(model).__name__ for at in kind["at"]]
+    return (own[0], "") if len(own) == 1 else (entry["base"], base_path(model))
+
+
 def apply_entry(model: Any, entry: Entry) -> None:
     """Converts a plain model as the entry says. The model may have another head than the one that was saved."""
     modules, is_same = dict(model.named_modules(remove_duplicate=False)), type(model).__name__ == entry["architecture"]
+
+    bases = _bases(entry, model)
 
     @cache
     def as_saved() -> Any:
@@ -54,7 +64,7 @@ def apply_entry(model: Any, entry: Entry) -> None:
         return cls and dict(_on_meta(cls, model.config).named_modules(remove_duplicate=False))
 
     def locate(path: str) -> nn.Module | None:
-        return modules.get(path if is_same else _moved(path, entry["base"], base_path(model)))
+        return modules.get(path if is_same else _moved(path, *bases))
 
     for start, part in parts_of(entry).items():
         paths = {path for kind in part["kinds"] for path in kind["at"]} | {site["block"] for site in part["sites"]}
@@ -62,7 +72,7 @@ def apply_entry(model: Any, entry: Entry) -> None:
 
         def may_differ(path: str, start: str = start) -> bool:
             path = plan.join(start, path)
-            if is_same or _moved(path, entry["base"], "") is None:
+            if is_same or _moved(path, *bases) is None:
                 return not is_same
             return locate(path) is not None or not as_saved() or path in as_saved()
 
@@ -72,6 +82,8 @@ def apply_entry(model: Any, entry: Entry) -> None:
         if root is not None:
             record = plan.apply(part, options_of(part), root, present, may_differ)
             transformers_saving.leave_notes(root, record, part["inputs"])
+    if not any(record.sites for record in records(model).values()):
+        raise CheckpointMismatch(f"{type(model).__name__} has none of the sites of the saved {entry['architecture']}.")
     protect(model)
     private_transformers.keep_in_fp32(model, {p for p, m in model.named_modules() if isinstance(m, Routing)})
     transformers_saving.mark(model, entry if is_same and _is_whole(model, entry) else None)
@@ -182,10 +194,15 @@ def model_class(plain: Any) -> Any:
     def from_pretrained(cls: Any, path: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
         token = loading.set({name: kwargs.pop(name) for name in transformers_entry.OPTIONS if name in kwargs})
         try:
-            if kwargs.get("config") is not None and not isinstance(kwargs["config"], cls.config_class):
-                hub = {name: kwargs[name] for name in HUB if name in kwargs}
-                entry = cls.config_class.get_config_dict(path, **hub)[0].get("mhc")
-                kwargs["config"] = marked(given_config(kwargs["config"], plain.config_class, hub), entry)
+            config: Any = kwargs.get("config")
+            hub = {name: kwargs[name] for name in HUB if name in kwargs}
+            is_marked = isinstance(config, cls.config_class)
+            entry = config.mhc if is_marked else cls.config_class.get_config_dict(path, **hub)[0].get("mhc")
+            if config is not None and not is_marked:
+                kwargs["config"] = marked(given_config(config, plain.config_class, hub), entry)
+            old, new = isinstance(entry, dict) and entry.get("base"), plain.base_model_prefix
+            if old and new and old != new:  # heads of one architecture can differ in what they call the rest
+                kwargs.setdefault("key_mapping", {f"^{re.escape(str(old))}[.]": f"{new}."})
             model, info = plain.from_pretrained.__func__(cls, path, *args, output_loading_info=True, **kwargs)
         finally:
             loading.reset(token)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, fields
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -27,6 +28,9 @@ def check_count(name: str, value: object, low: int, high: int) -> None:
 
 def _dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+_spec = lru_cache(maxsize=None, typed=True)(Spec)
 
 
 @dataclass(frozen=True)
@@ -82,8 +86,7 @@ class Options:
             object.__setattr__(self, "layers", layers)
 
     def spec(self, group: int = 1) -> Spec:
-        shared = {field.name: getattr(self, field.name) for field in fields(Spec) if field.name != "group"}
-        return Spec(**shared, group=group)
+        return _spec(*(group if field.name == "group" else getattr(self, field.name) for field in fields(Spec)))
 
     def meaning(self) -> dict[str, Any]:
         """The options that decide what a set of routing weights computes."""

@@ -21,6 +21,8 @@ class Routing(nn.Module):
     alpha: nn.Parameter | None
     loaded = 0
     """How often it has taken values from a checkpoint."""
+    loads = 0
+    """The same, over all routing of this process."""
     may_be_absent = False
     """Whether format 1 had no site here. At its starting values such a site changes nothing."""
     _unset: frozenset[str] = frozenset()
@@ -53,7 +55,7 @@ class Routing(nn.Module):
     def reset_parameters(self, names: Iterable[str] = _NAMES) -> None:
         """Sets the values at which the model computes exactly what it did before."""
         for name in names:
-            if getattr(self, name) is not None:
+            if getattr(self, name) is not None and not getattr(self, name).is_meta:
                 value = (
                     self.start()
                     if name == "bias"
@@ -107,6 +109,7 @@ class Routing(nn.Module):
             state_dict.update(self.named_parameters(prefix.removesuffix("."), recurse=False))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self.loaded, self._unset = self.loaded + bool(given), self._unset - set(given)
+        Routing.loads += bool(given)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Parameter):

@@ -1,9 +1,9 @@
 """Keeps the routing out of the hands of a model's own initialisers."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, wraps
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache, partial, wraps
 from inspect import getattr_static, isfunction
 from typing import Any
 
@@ -22,12 +22,21 @@ def initialisers(cls: type) -> list[str]:
     return [name for name in names if isfunction(getattr_static(cls, name))]
 
 
-@contextmanager
-def _kept(module: nn.Module) -> Iterator[None]:
-    restorers = [part.keep() for part in module.modules() if isinstance(part, Routing)]
+_keeping: ContextVar[tuple[set[nn.Module], int]] = ContextVar("keeping")
+"""The modules whose routing an initialiser further out will restore, and `Routing.loads` when it began."""
+
+
+def _sparing(module: nn.Module, initialise: Callable[[], Any]) -> Any:
+    covered, loads = _keeping.get((set(), 0))
+    if module in covered and loads == Routing.loads:
+        return initialise()
+    covered = set(module.modules())
+    restorers = [part.keep() for part in covered if isinstance(part, Routing)]
+    token = _keeping.set((covered, Routing.loads))
     try:
-        yield
+        return initialise()
     finally:
+        _keeping.reset(token)
         for restore in restorers:
             restore()
 
@@ -38,8 +47,8 @@ def spare_routing(cls: Any) -> dict[str, Any]:
     def sparing(inner: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(inner)
         def initialise(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            with _kept(args[0] if args and isinstance(args[0], nn.Module) else self):
-                return inner(self, *args, **kwargs)
+            subject = args[0] if args and isinstance(args[0], nn.Module) else self
+            return _sparing(subject, partial(inner, self, *args, **kwargs))
 
         return initialise
 

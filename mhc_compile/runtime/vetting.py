@@ -12,6 +12,7 @@ from typing import Any
 
 STREAMS_NAME = re.compile(r"mhc_streams\w*")
 CONNECTION_NAME = re.compile(r"\w+_mhc")
+IN_PLACE = {ast.Add: "iadd", ast.Sub: "isub", ast.Mult: "imul", ast.Div: "itruediv", ast.Pow: "ipow"}
 _PASSES_ON = ("", "aside", "narrow", "hooked", "for_model")
 _CHECKS = ("refuse", "settle", "check_holds", "check_written")
 
@@ -159,11 +160,13 @@ class _Comparison:
                 return isinstance(old, ast.BinOp) and (self.same(y, old.left) or self.same(y, old.right))
             case ast.Assign([target], value), ast.AugAssign(old_target, op, operand):
                 return self.same(target, old_target) and self.same(value, ast.BinOp(old_target, op, operand))
+            case ast.Expr(ast.Call(ast.Attribute(target, name), [value], [])), ast.AugAssign(old_target, op, operand):
+                return name == f"__{IN_PLACE.get(type(op))}__" and self.same([target, value], [old_target, operand])
             case ast.Assign([ast.Name(id=name)], value), ast.Expr(call):
                 return name != self.owner and self.same(value, call)
             case ast.Call(), ast.Call():
                 exact = exact or (isinstance(old.func, ast.Name) and hasattr(builtins, old.func.id))
-                is_method = isinstance(old.func, ast.Attribute)
+                is_method = isinstance(new.func, ast.Attribute) and not self._is_free(new.func)
                 parts = [new.args, new.keywords], [old.args, old.keywords]
                 return self.same(new.func, old.func, exact or not is_method) and self.same(*parts, exact)
         fields = (name for name in new._fields if name != "ctx")

@@ -15,10 +15,10 @@ from mhc_compile.passes.source.flow import COPY, READ, STREAMS, wide
 from mhc_compile.passes.source.seen import Path, Seen
 from mhc_compile.passes.source.syntax import Edit, Order, Span, names
 from mhc_compile.passes.source.uses import CONDITIONAL, Returns, Uses
+from mhc_compile.runtime.vetting import IN_PLACE
 
 _MEMBERS = dict.fromkeys(["shape", "size", "numel"], ".narrow") | {"register_hook": ".hooked"}
 """What stands for the streams before each such attribute. Before any other it is a collapsed copy."""
-_OPERATORS = {ast.Add: "iadd", ast.Sub: "isub", ast.Mult: "imul", ast.Div: "itruediv", ast.Pow: "ipow"}
 
 
 class Guard(Uses):
@@ -309,9 +309,9 @@ class Guard(Uses):
         match statement:
             case ast.Expr(value=edit):
                 self._for_each_stream(edit, others, "in place")
-            case ast.AugAssign(target=ast.Name(id=name), op=op, value=value) if type(op) in _OPERATORS:
+            case ast.AugAssign(target=ast.Name(id=name), op=op, value=value) if type(op) in IN_PLACE:
                 self._for_each_stream(
-                    statement, others, "in place", lambda text: f"{name}.__{_OPERATORS[type(op)]}__({text(value)})"
+                    statement, others, "in place", lambda text: f"{name}.__{IN_PLACE[type(op)]}__({text(value)})"
                 )
             case _ if len(others) == 1 and self._can_repeat(statement, root):
                 indent, name = self.file.indent(statement) or "", f"{root.id}_stream"

@@ -1,8 +1,7 @@
-"""Trainer, PEFT, DDP and FSDP2."""
+"""Trainer, DDP and FSDP2."""
 
 import copy
 
-import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -37,30 +36,6 @@ def test_trainer_resumes(tmp_path):
     want = train(1, None)
     assert_same(dict(mhc.from_pretrained(tmp_path / "checkpoint-4").named_parameters()), want, 0)
     assert_same(train(2, str(tmp_path / "checkpoint-2")), want, 1e-6)
-
-
-@pytest.mark.parametrize("collapse", ["mean", "learned"])
-def test_lora_trains_and_saves_the_routing(tmp_path, collapse):
-    base, inputs = converted("llama", collapse=collapse), tokens()
-    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=list(mhc.routing_modules(base)))
-    model = peft.get_peft_model(base, config)
-    before = [site.connection.phi.detach().clone() for site in mhc.report(model).sites]
-    model(**inputs, labels=inputs["input_ids"]).loss.backward()
-    torch.optim.Adam(mhc.param_groups(model), 1e-2).step()
-    assert not any(
-        torch.equal(site.connection.phi, old) for site, old in zip(mhc.report(model).sites, before, strict=True)
-    )
-    model.save_pretrained(tmp_path)
-    want = model(**inputs).logits
-    again = peft.PeftModel.from_pretrained(mhc.transform(llama(), collapse=collapse), tmp_path)
-    assert torch.allclose(again(**inputs).logits, want, atol=1e-6)
-    again.merge_and_unload().save_pretrained(tmp_path / "merged")
-    assert torch.allclose(mhc.from_pretrained(tmp_path / "merged")(**inputs).logits, want, atol=1e-5)
-
-
-def test_a_model_that_has_lora_already_converts():
-    model = peft.get_peft_model(llama(), peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
-    assert len(mhc.report(mhc.transform(model)).sites) == 4
 
 
 def cpu_mesh():

@@ -1,8 +1,13 @@
+import contextlib
 import copy
 import gc
+import itertools
 import json
+import pathlib
 import pickle
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -160,3 +165,77 @@ def test_the_example_text_stays_out_of_the_checkpoint(tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["mhc"]["inputs"]["kwargs"]["input_ids"]["runs"] == [
         [1, 3]
     ]
+
+
+def logits(model):
+    return model(torch.tensor([[3, 4, 5]])).logits
+
+
+@pytest.mark.parametrize(("before", "after"), [("1GB", "1GB"), ("30KB", "30KB"), ("1GB", "30KB"), ("30KB", "1GB")])
+def test_a_save_that_stops_at_any_rename_leaves_a_whole_model(tmp_path, monkeypatch, before, after):
+    old, new = converted("llama"), randomise(mhc.transform(build("llama", 1)), 2)
+    replace, stops = pathlib.Path.replace, 0
+
+    def failing(self, target):
+        if next(count) == stops:
+            raise OSError("stopped")
+        return replace(self, target)
+
+    while True:
+        folder, count = tmp_path / str(stops), itertools.count()
+        old.save_pretrained(folder, max_shard_size=before)
+        with monkeypatch.context() as patch:
+            patch.setattr(pathlib.Path, "replace", failing)
+            try:
+                new.save_pretrained(folder, max_shard_size=after)
+                break
+            except OSError:
+                stops += 1
+        assert torch.equal(logits(mhc.from_pretrained(folder)), logits(old))
+    assert stops > 3 and torch.equal(logits(mhc.from_pretrained(folder)), logits(new))
+    new.save_pretrained(tmp_path / "clean", max_shard_size=after)
+    assert len(list(folder.iterdir())) == len(list((tmp_path / "clean").iterdir()))
+
+
+@pytest.mark.parametrize("grafted", [False, True])
+def test_the_config_alone_keeps_the_marks(tmp_path, grafted):
+    model = converted("llama")
+    if grafted:
+        trunk, model = model.model, build("llama")
+        model.model = trunk
+    model.save_pretrained(tmp_path)
+    (tmp_path / "config.json").unlink()
+    (tmp_path / "modeling_mhc.py").unlink()
+    model.config.attention_dropout = 0.25
+    copy.deepcopy(model).config.save_pretrained(tmp_path)
+    again = mhc.from_pretrained(tmp_path)
+    assert torch.equal(logits(again), logits(model)) and again.config.attention_dropout == 0.25
+    assert (tmp_path / "modeling_mhc.py").exists()
+
+
+def test_the_users_config_object_stays_plain_and_in_step():
+    config = build("llama").config
+    model = mhc.transform(transformers.AutoModelForCausalLM.from_config(config))
+    config.use_cache = False
+    assert model.config.use_cache is model.model.config.use_cache is False and model.config.model_type == "llama"
+    assert not list(mhc.routing_parameters(transformers.AutoModelForCausalLM.from_config(config)))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_push_to_hub_on_saving(tmp_path, monkeypatch, fails):
+    uploads = {}
+
+    def commit(self, repo_id, operations, **_):
+        uploads[repo_id] = {each.path_in_repo: pathlib.Path(each.path_or_fileobj).read_bytes() for each in operations}
+        if fails:
+            raise ConnectionError
+
+    monkeypatch.setattr(huggingface_hub.HfApi, "create_repo", lambda self, name, **_: SimpleNamespace(repo_id=name))
+    monkeypatch.setattr(huggingface_hub.HfApi, "create_commit", commit)
+    monkeypatch.setattr(
+        transformers.modeling_utils, "create_and_tag_model_card", lambda *_, **__: huggingface_hub.ModelCard("")
+    )
+    with pytest.raises(ConnectionError) if fails else contextlib.nullcontext():
+        converted("llama").save_pretrained(tmp_path / "tuned", push_to_hub=True)
+    assert uploads == {"tuned": {path.name: path.read_bytes() for path in (tmp_path / "tuned").iterdir()}}
+    assert {"modeling_mhc.py", "model.safetensors"} < uploads["tuned"].keys()

@@ -231,14 +231,20 @@ def behaviour(model, method, flags, training):
     return [*outputs, torch.cat([grad.flatten() for grad in grads])]
 
 
-def outcome(seed):
-    """ "exact", "partly refused" or "refused". Anything else raises."""
+def model_of(seed):
+    """A function that builds the model, and the options to convert it with."""
     (text, options), name = source(seed), f"random_block_{seed}.py"
     linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
     namespace = {"__name__": f"random_block_{seed}"}
     exec(compile(text, name, "exec"), namespace)
+    return lambda: namespace["Net"]().double(), options
+
+
+def outcome(seed):
+    """ "exact", "partly refused" or "refused". Anything else raises."""
+    (build, options), name = model_of(seed), f"random_block_{seed}.py"
     torch.manual_seed(seed)
-    plain, result = namespace["Net"]().double(), "exact"
+    plain, result = build(), "exact"
     try:
         model = mhc.transform(copy.deepcopy(plain), **options)
     except mhc.UnsupportedModel as error:
