@@ -75,8 +75,14 @@ __all__ = [
     "warm_up_then_cosine",
 ]
 
+
+def _install(module: str) -> None:
+    import_module(f"{__name__}.{module}").install()
+
+
 moved.install()
-after_import("peft", lambda: import_module(f"{__name__}.integrations.peft_adapters").install())
+after_import("peft", lambda: _install("integrations.peft_adapters"))
+after_import("transformers.modeling_utils", lambda: _install("integrations.transformers_guard"))
 
 
 def __getattr__(name: str) -> Any:

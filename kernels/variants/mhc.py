@@ -60,6 +60,7 @@ def _divided(mix: Tensor, axis: int, eps: float) -> Tensor:
 
 def _top_k(logits: Tensor, count: int) -> Tensor:
     """Which entries of a row are kept: the diagonal, then the largest; the first of equals wins."""
-    diagonal = torch.eye(len(logits), dtype=torch.bool, device=logits.device).unsqueeze(-1)
-    order = logits.masked_fill(diagonal, torch.inf).argsort(dim=1, descending=True, stable=True)
-    return torch.zeros_like(logits, dtype=torch.bool).scatter(1, order[:, :count], True)
+    places = torch.arange(len(logits), device=logits.device)
+    values = logits.masked_fill((places[:, None] == places)[..., None], torch.inf)
+    own, other = values[:, :, None], values[:, None]
+    return ((other > own) | ((other == own) & (places[:, None] > places)[..., None])).sum(2) < count

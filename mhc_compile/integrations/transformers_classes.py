@@ -20,7 +20,7 @@ from mhc_compile.runtime.classes import with_extra
 from mhc_compile.runtime.errors import CheckpointMismatch, PlanDoesNotFit, UnsupportedModel
 from mhc_compile.runtime.record import records
 from mhc_compile.runtime.routing import Routing
-from mhc_compile.runtime.starting import protect, spare_routing
+from mhc_compile.runtime.starting import enclosing, protect, spare_routing
 
 HUB = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download", "proxies")
 
@@ -184,6 +184,20 @@ def check_routing_was_read(model: nn.Module, info: dict[str, Any], path: Any) ->
             raise CheckpointMismatch(f"{path} has no weight {key} of the right shape.")
 
 
+def _with_routing(device_map: dict[str, Any], entry: Entry, base: str) -> dict[str, Any]:
+    """A map that was written for the plain model. Routing that it leaves out joins the last module beside it."""
+    kinds = [(start, kind) for start, part in parts_of(entry).items() for kind in part["kinds"]]
+    saved = [plan.join(start, at, name) for start, k in kinds for at in k["at"] for name in k.get("routing", ())]
+    added = {}
+    for path in {
+        moved for path in saved for to in (entry["base"], base, "") if (moved := _moved(path, entry["base"], to))
+    }:
+        beside = [device for key, device in device_map.items() if key.rpartition(".")[0] == path.rpartition(".")[0]]
+        if beside and not {path, *enclosing(path)} & device_map.keys():
+            added[path] = "cpu" if beside[-1] == "disk" else beside[-1]
+    return device_map | added
+
+
 @cache
 def model_class(plain: Any) -> Any:
     """Calling it gives what `transform` would: an instance of a generated subclass of `plain`."""
@@ -192,7 +206,7 @@ def model_class(plain: Any) -> Any:
         return _build(plain, config, args, kwargs)
 
     def from_pretrained(cls: Any, path: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
-        token = loading.set({name: kwargs.pop(name) for name in transformers_entry.OPTIONS if name in kwargs})
+        token = loading.set(transformers_entry.take_options(kwargs))
         try:
             config: Any = kwargs.get("config")
             hub = {name: kwargs[name] for name in HUB if name in kwargs}
@@ -203,6 +217,9 @@ def model_class(plain: Any) -> Any:
             old, new = isinstance(entry, dict) and entry.get("base"), plain.base_model_prefix
             if old and new and old != new:  # heads of one architecture can differ in what they call the rest
                 kwargs.setdefault("key_mapping", {f"^{re.escape(str(old))}[.]": f"{new}."})
+            if entry and isinstance(kwargs.get("device_map"), dict):
+                with transformers_entry.reading():
+                    kwargs["device_map"] = _with_routing(kwargs["device_map"], transformers_entry.check(entry), new)
             model, info = plain.from_pretrained.__func__(cls, path, *args, output_loading_info=True, **kwargs)
         finally:
             loading.reset(token)

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from mhc_compile.integrations import example_inputs
+from mhc_compile.kernels.variants import VARIANTS
 from mhc_compile.runtime import plan
 from mhc_compile.runtime.connection import Connection
 from mhc_compile.runtime.errors import CheckpointMismatch, check_format
@@ -21,7 +22,6 @@ from mhc_compile.runtime.sites import as_it_is_now, without_numbers
 Entry = dict[str, Any]
 NOTE = "mhc_entry"
 """On a converted module, and on each transformers model in it with routing: what its part of an entry is made from."""
-OPTIONS = (*Options().meaning(), "layers", *RUN_TIME)
 
 
 def _stored(settings: Options) -> dict[str, Any]:
@@ -36,6 +36,12 @@ def _stored(settings: Options) -> dict[str, Any]:
 def options_of(part: Entry) -> Options:
     layers = part["options"]["layers"]
     return Options(**part["options"] | {"layers": slice(*layers["slice"]) if isinstance(layers, dict) else layers})
+
+
+def take_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Takes ours out of a loader's arguments. A `variant` that is no connection names a file of weights."""
+    names = [name for name in (*Options().meaning(), "layers", *RUN_TIME) if name in kwargs]
+    return {name: kwargs.pop(name) for name in names if name != "variant" or kwargs[name] in VARIANTS}
 
 
 def leave_note(module: nn.Module, path: str, record: Record, inputs: Any) -> None:

@@ -1,6 +1,7 @@
 """`mhc.from_pretrained`: opens a folder of any format, or an adapter, and runs none of its code unless told to."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ from torch import Tensor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import cached_file
 
+from mhc_compile.integrations import peft_base_routing, transformers_entry, transformers_saving
 from mhc_compile.integrations import transformers_classes as classes
-from mhc_compile.integrations import transformers_entry, transformers_saving
-from mhc_compile.integrations.transformers_config import without_marks
+from mhc_compile.integrations.transformers_config import loading, without_marks
 from mhc_compile.integrations.transformers_entry import Entry
 from mhc_compile.runtime import private_transformers
 from mhc_compile.runtime.errors import CheckpointMismatch, PlanDoesNotFit
@@ -60,9 +61,7 @@ def _load_model(path: str | Path, wanted: Entry | None, args: Any, kwargs: dict[
     if "mhc" in values and entry["format"] > 1:
         return classes.model_class(cls).from_pretrained(path, *args, **kwargs)
 
-    entry = transformers_entry.with_options(
-        entry, {k: kwargs.pop(k) for k in transformers_entry.OPTIONS if k in kwargs}
-    )
+    entry = transformers_entry.with_options(entry, transformers_entry.take_options(kwargs))
     wants_info = kwargs.pop("output_loading_info", False)
     if kwargs.get("config") is None:
         kwargs.pop("config", None)
@@ -73,10 +72,12 @@ def _load_model(path: str | Path, wanted: Entry | None, args: Any, kwargs: dict[
     kwargs["config"] = classes.given_config(kwargs["config"], cls.config_class, _hub(kwargs))
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(verbosity if entry["format"] > 1 else transformers.logging.ERROR)
+    token = loading.set({})
     try:  # in format 1 it would report the routing as unused
         model, info = cls.from_pretrained(path, *args, output_loading_info=True, **kwargs)
     finally:
         transformers.logging.set_verbosity(verbosity)
+        loading.reset(token)
     if entry["format"] == 1:
         _finish_format_1(model, entry, info, path, kwargs)
     else:
@@ -102,14 +103,14 @@ def _finish_format_1(model: Any, entry: Entry, info: dict[str, Any], path: str |
     if len(info["unexpected_keys"]) > len(added) or info["missing_keys"]:
         wrong = min(info["missing_keys"] or set(info["unexpected_keys"]) - added)
         raise CheckpointMismatch(f"The weights in {path} do not match the converted model, starting at {wrong}.")
-    weights = _read_weights(path, added, kwargs)
+    weights = read_weights(path, added.__contains__, kwargs)
     if missing := sorted(added - optional - weights.keys()):
         raise CheckpointMismatch(f"{path} has no weight {missing[0]}.")
     model.load_state_dict(weights, strict=False)
     info["unexpected_keys"] = set()
 
 
-def _read_weights(path: str | Path, keys: set[str], kwargs: dict[str, Any]) -> dict[str, Tensor]:
+def read_weights(path: str | Path, is_wanted: Callable[[str], bool], kwargs: dict[str, Any]) -> dict[str, Tensor]:
     hub, tag = _hub(kwargs), f".{kwargs['variant']}" if kwargs.get("variant") else ""
     files = [private_transformers.file_if_present(path, f"model{tag}.safetensors", **hub)]
     if not files[0]:
@@ -118,7 +119,7 @@ def _read_weights(path: str | Path, keys: set[str], kwargs: dict[str, Any]) -> d
     weights: dict[str, Tensor] = {}
     for file in files:
         with safe_open(file, "pt") as tensors:
-            weights |= {key: tensors.get_tensor(key) for key in keys & set(tensors.keys())}
+            weights |= {key: tensors.get_tensor(key) for key in filter(is_wanted, tensors.keys())}
     return weights
 
 
@@ -135,5 +136,8 @@ def _load_adapter(path: str | Path, adapter: dict[str, Any], args: Any, kwargs: 
     for_base |= {"revision": adapter["revision"]} if adapter.get("revision") else {}
     with transformers_entry.reading():
         wanted = adapter["mhc"]["base"] if "mhc" in adapter else None
+        if wanted and "Classification" in wanted["architecture"] and not {"num_labels", "config"} & kwargs.keys():
+            for_base.setdefault("id2label", {int(key): name for key, name in adapter["mhc"]["id2label"].items()})
     model = _load_model(base, wanted and transformers_entry.check(wanted), args, for_base)
+    peft_base_routing.restore(model, path, hub)
     return peft.PeftModel.from_pretrained(model, path, **own, **hub)

@@ -9,6 +9,7 @@ NAMES = [
     "transformers.PreTrainedConfig._auto_class",
     "transformers.PreTrainedConfig._attn_implementation",
     "transformers.PreTrainedConfig._experts_implementation",
+    "transformers.PreTrainedModel._adjust_missing_and_unexpected_keys",
     "transformers.PreTrainedModel._hf_peft_config_loaded",
     "transformers.PreTrainedModel._keep_in_fp32_modules_strict",
     "transformers.PreTrainedModel._keys_to_ignore_on_load_unexpected",
@@ -93,3 +94,16 @@ def execution_device(module: Any) -> Any:
 def is_dispatched(module: Any) -> bool:
     """Whether accelerate has put a `forward` of its own on the module."""
     return "_hf_hook" in vars(module) and "forward" in vars(module)
+
+
+def on_unexpected_keys(check: Callable[[Any, Any], None]) -> None:
+    """From now on, `check` sees each model that is loaded, and the keys for which it had no place."""
+    from transformers.modeling_utils import PreTrainedModel
+
+    inner = PreTrainedModel._adjust_missing_and_unexpected_keys
+
+    def adjust(self: Any, loading_info: Any) -> Any:
+        check(self, loading_info.unexpected_keys)
+        return inner(self, loading_info)
+
+    PreTrainedModel._adjust_missing_and_unexpected_keys = adjust

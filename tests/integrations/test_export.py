@@ -39,7 +39,7 @@ def test_decompositions_leave_none_of_our_ops(variant, strict):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "variant"), [*((name, "mhc") for name in FAMILIES), ("llama", "single-pass")])
 def test_onnx_at_other_sizes(tmp_path, name, variant):
-    model = Logits(name, variant=variant).eval()
+    model = Logits(name, variant=variant, mix_top_k=None if variant == "mhc" else 2).eval()
     for module in model.modules() if name == "t5" else ():  # with sdpa, torch cannot export the plain T5 either
         getattr(module, "config", module)._attn_implementation = "eager"
     torch.onnx.export(model, (torch.randint(90, (2, 6)),), tmp_path / "model.onnx", dynamic_shapes=(DYNAMIC,))

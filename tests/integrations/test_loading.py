@@ -296,3 +296,18 @@ def test_what_servers_assume(saved, no_probe):
     with torch.inference_mode():
         packed = bare(inputs_embeds=bare.embed_tokens(ids), use_cache=False, return_dict=False)[0]
     assert torch.equal(packed, model.model(ids)[0])
+
+
+@pytest.mark.parametrize("loader", [transformers.AutoModelForCausalLM, transformers.LlamaForCausalLM])
+def test_a_plain_config_does_not_get_a_plain_model(saved, loader):
+    with pytest.raises(mhc.CheckpointMismatch, match="would drop"):
+        loader.from_pretrained(saved["llama"][0], config=build("llama").config)
+
+
+def test_a_variant_of_the_weights_and_a_device_map_for_the_plain_model(saved, tmp_path):
+    model = saved["llama"][1]
+    model.save_pretrained(tmp_path, variant="fp16", max_shard_size="30KB")
+    names = ["embed_tokens", "layers.0", "norm", "rotary_emb"]
+    places = {f"model.{name}": "cpu" for name in names} | {"model.layers.1": "disk", "lm_head": "cpu"}
+    again = mhc.from_pretrained(tmp_path, variant="fp16", device_map=places, offload_folder=tmp_path / "spill")
+    torch.testing.assert_close(output(again), output(model))

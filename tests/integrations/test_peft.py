@@ -3,6 +3,7 @@ import json
 import peft
 import pytest
 import torch
+import transformers
 
 import mhc_compile as mhc
 from tests.helpers import FAMILIES, build, converted, randomise
@@ -63,7 +64,7 @@ def test_a_trained_routing_stays_frozen_and_is_needed(tmp_path):
     assert not train(model)
     model.save_pretrained(tmp_path / "adapter")
     torch.testing.assert_close(logits(mhc.from_pretrained(tmp_path / "adapter")), logits(model))
-    with pytest.raises(mhc.CheckpointMismatch, match="relies on a trained routing"):
+    with pytest.raises(mhc.CheckpointMismatch, match="another routing"):
         peft.PeftModel.from_pretrained(mhc.transform(build("llama")), tmp_path / "adapter")
 
 
@@ -98,3 +99,38 @@ def test_an_adapter_on_a_plain_model_is_as_before(tmp_path):
     assert train(model)
     model.save_pretrained(tmp_path / "more")
     torch.testing.assert_close(logits(mhc.from_pretrained(tmp_path / "more")), logits(model))
+
+
+@pytest.mark.parametrize("how", ["trained in memory", "changed after loading", "unfrozen by hand"])
+def test_a_routing_that_the_bases_folder_lacks_goes_with_the_adapter(tmp_path, how):
+    converted("llama").save_pretrained(tmp_path / "saved")
+    model = mhc.transform(base(tmp_path)) if how == "trained in memory" else mhc.from_pretrained(tmp_path / "saved")
+    model = peft.get_peft_model(model if how == "unfrozen by hand" else randomise(model, 2), peft.LoraConfig())
+    for _, parameter in mhc.routing_parameters(model):
+        parameter.requires_grad_(how == "unfrozen by hand")
+    train(model)
+    model.save_pretrained(tmp_path / "adapter")
+    torch.testing.assert_close(logits(mhc.from_pretrained(tmp_path / "adapter")), logits(model))
+    with pytest.raises(mhc.CheckpointMismatch, match="another routing"):
+        peft.PeftModel.from_pretrained(mhc.from_pretrained(tmp_path / "saved"), tmp_path / "adapter")
+
+
+def test_an_adapters_routing_survives_transformers_own_loader_and_combining(tmp_path):
+    mhc.transform(build("llama"), collapse="learned").save_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(mhc.from_pretrained(tmp_path / "base"), peft.LoraConfig())
+    assert train(model)
+    model.save_pretrained(tmp_path / "adapter")
+    want = logits(model)
+    torch.testing.assert_close(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")), want)
+    model.add_weighted_adapter(["default"], [1.0], "combined", combination_type="cat")
+    model.set_adapter("combined")
+    torch.testing.assert_close(logits(model), want)
+
+
+def test_a_reward_adapter_keeps_its_number_of_labels(tmp_path):
+    converted("llama").save_pretrained(tmp_path / "base")
+    scorer = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=1)
+    model = peft.get_peft_model(scorer, peft.LoraConfig(task_type="SEQ_CLS"))
+    model.save_pretrained(tmp_path / "adapter")
+    assert not (tmp_path / "adapter" / "mhc_base_routing.safetensors").exists()
+    torch.testing.assert_close(logits(mhc.from_pretrained(tmp_path / "adapter")), logits(model))
