@@ -37,6 +37,11 @@ def _define(name: str, tensors: str, run: Callable[..., Iterable[Any]], fake: Ca
     return getattr(torch.ops.mhc, name).default
 
 
+def _is_bare(*tensors: Tensor | None) -> bool:
+    """The result of a collective is a subclass, which waits for it when it goes through the dispatcher."""
+    return all(x is None or type(x) is Tensor for x in tensors)
+
+
 def _optional(structure: Any) -> str:
     return ", ".join(f"Tensor? {name}" for name in structure._fields)
 
@@ -75,7 +80,7 @@ _read_forward = _define(
 
 
 def read_forward(settings: Settings, inputs: Read[Tensor]) -> Opened[Tensor]:
-    if is_plain(inputs.x):
+    if is_plain(inputs.x) and _is_bare(inputs.y_before):
         return engine.run("read_forward", inputs.x, settings, inputs)
     results = _read_forward(*settings, *inputs)
     return Opened._make([None, *results] if inputs.y_before is None else results)
@@ -102,7 +107,7 @@ _read_backward = _define(
 
 
 def read_backward(settings: Settings, saved: Backward[Tensor]) -> Read[Tensor]:
-    if is_plain(saved.x):
+    if is_plain(saved.x) and _is_bare(saved.du, saved.g, saved.y, saved.y_before):
         return engine.run("read_backward", saved.x, settings, saved)
     return Read._make(_where_present(_read_backward(*settings, *saved), _with_gradients(settings, saved)))
 
@@ -117,7 +122,7 @@ _write_forward = _define(
 
 def write_forward(x: Tensor, ys: list[Tensor], hs: list[Tensor], after: Tensor | None, text: str) -> list[Tensor]:
     """The streams after each write. `after` is not read: it holds a replay back until that gradient exists."""
-    if is_plain(x):
+    if is_plain(x) and _is_bare(*ys):
         return engine.run("write_forward", x, Settings(text), x, ys, hs)
     return _write_forward(*Settings(text), x, ys, hs, after)
 

@@ -183,3 +183,27 @@ def storage_of(x: Any) -> Any:
     """None for anything but a dense tensor with memory of its own."""
     is_dense = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
     return x.untyped_storage() if is_dense and torch._C._has_storage(x) and not in_torch_func() else None
+
+
+def graph_behind(x: Tensor, start: Tensor | None = None) -> list[Any]:
+    """The autograd nodes that lead to `x`, in the order of their making. With `start`, those made after it."""
+    first = -1 if start is None or start.grad_fn is None else start.grad_fn._sequence_nr()
+    found, waiting = set(), [x.grad_fn]
+    while waiting:
+        node: Any = waiting.pop()
+        if node is not None and node not in found and node._sequence_nr() > first:
+            found.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    return sorted(found, key=lambda node: node._sequence_nr())
+
+
+def entries_to_dtensor(u: Tensor, y: Tensor) -> Iterator[Any]:
+    """The placements under which `u`, or what is computed from it, first becomes a DTensor on the way to `y`."""
+    local = {u.grad_fn}
+    for node in graph_behind(y, u):
+        if any(source in local for source, _ in node.next_functions if source is not None):
+            placements = getattr(node, "forward_input_placements", None) or getattr(node, "previous_placement", None)
+            if placements:
+                yield placements
+            else:
+                local.add(node)

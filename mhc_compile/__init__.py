@@ -13,6 +13,7 @@ from mhc_compile.runtime.after_import import after_import
 from mhc_compile.runtime.assembly import start_stack
 from mhc_compile.runtime.connection import Connection, Connections
 from mhc_compile.runtime.errors import AlreadyConverted, CheckpointMismatch, UnsupportedModel
+from mhc_compile.runtime.parallel import fully_shard, replicate_routing
 from mhc_compile.runtime.starting import start_routing
 from mhc_compile.runtime.streams import Streams, streams_of
 from mhc_compile.runtime.training import param_groups, routing_modules, routing_parameters, warm_up_then_cosine
@@ -57,12 +58,14 @@ __all__ = [
     "backend",
     "emit_kernels",
     "from_pretrained",
+    "fully_shard",
     "functional",
     "load_deepseek",
     "monitor",
     "param_groups",
     "pipeline",
     "plan_pipeline",
+    "replicate_routing",
     "report",
     "routing_modules",
     "routing_parameters",
@@ -81,6 +84,7 @@ def _install(module: str) -> None:
 
 
 moved.install()
+after_import("torch.distributed.tensor.parallel.api", lambda: _install("runtime.parallel"))
 after_import("peft", lambda: _install("integrations.peft_adapters"))
 after_import("transformers.modeling_utils", lambda: _install("integrations.transformers_guard"))
 

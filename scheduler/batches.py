@@ -26,3 +26,7 @@ def split(inputs: Inputs, target: Any, parts: int) -> list[tuple[Inputs, Any]]:
         return tree_map_only(Tensor, rows, (inputs, target))
 
     return [part(i) for i in range(parts)]
+
+
+def signature(microbatch: Any) -> str:
+    return repr(tree_map_only(Tensor, lambda x: (x.shape, x.dtype), microbatch))

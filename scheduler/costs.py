@@ -73,8 +73,8 @@ def _base(node: Node) -> Node:
     return node
 
 
-def branch_bytes(layer: Layer) -> int:
-    """The activations that the layer's own ops save for the backward pass, without those of its sites."""
-    saving = [node for node in layer.nodes if facts(node).name not in _SAVES_NOTHING and not facts(node).idle]
+def branch_bytes(nodes: list[Node]) -> int:
+    """The activations that these ops save for the backward pass, without those of the sites."""
+    saving = [node for node in nodes if facts(node).name not in _SAVES_NOTHING and not facts(node).idle]
     saved = {_base(source) for node in saving for source in facts(node).inputs}
     return sum(nbytes(node) for node in saved if not facts(node).weight)

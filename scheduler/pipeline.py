@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mhc_compile.kernels.private_torch import tree_map_only
-from mhc_compile.passes.capture.facts import facts
 from mhc_compile.passes.capture.inputs import Inputs, without_cache
 from mhc_compile.passes.convert import convert
+from mhc_compile.runtime.connection import Connection
 from mhc_compile.runtime.options import Options, check_count
 from mhc_compile.runtime.record import records
-from mhc_compile.runtime.training import routing_parameters
-from mhc_compile.scheduler import batches, placement
-from mhc_compile.scheduler.layers import Layer, find_layers, on_meta
+from mhc_compile.scheduler import batches, initialising, losses, placement, sharding
+from mhc_compile.scheduler.copies import Copies
+from mhc_compile.scheduler.layers import Chain
+from mhc_compile.scheduler.meshes import Ranks
+from mhc_compile.scheduler.objective import Objective
+from mhc_compile.scheduler.payloads import Form, Payload
 from mhc_compile.scheduler.planning import MAX_COUNT, PipelinePlan, Planner
-from mhc_compile.scheduler.stage import Stage
+from mhc_compile.scheduler.stage import Stage, Step
 
 
 class Pipeline:
@@ -31,46 +35,46 @@ class Pipeline:
         model: nn.Module,
         planner: Planner,
         plan: PipelinePlan,
-        loss_fn: Callable[[Tensor, Any], Tensor],
-        groups: tuple[Any, Any],
+        objective: Objective,
+        ranks: Ranks,
         device: torch.device,
-        init: placement.Initialiser | None,
-        priority_write: bool,
+        init: initialising.Initialiser | None,
+        tp_plan: Any,
     ) -> None:
-        self.model, self.plan, self.device, self.loss_fn = model, plan, device, loss_fn
-        self._planner, (self._group, self._replicas) = planner, groups
-        self._rank = dist.get_rank(self._group)
-        self._holders: dict[str, list[int]] = {name: [] for name in planner.parameters}
+        self.model, self.plan, self.device = model, plan, device
+        self._planner, self._objective, self._ranks, self._steps = planner, objective, ranks, 0
         self._names = [planner.names(stage.layers) for stage in plan.stages]
-        for rank in range(plan.ranks):
-            for name in set().union(*(self._names[stage.index] for stage in plan.stages if stage.rank == rank)):
-                self._holders[name].append(rank)
+        own = [stage for stage in plan.stages if stage.rank == ranks.place("pp")]
+        holders = {n: sorted({s.rank for s in plan.stages if n in self._names[s.index]}) for n in planner.parameters}
+        self._copies = Copies(model, holders, ranks, device)
+        self._seed = self._copies.agreed(torch.initial_seed() % 2**31)
 
-        seed = torch.tensor(torch.initial_seed() % 2**31, device=device)
-        dist.broadcast(seed, group=self._group, group_src=0)
-        placement.keep_only(
-            model, {n for n, ranks in self._holders.items() if self._rank in ranks}, device, init, int(seed)
-        )
-        self._equalise_copies()
-        self.stages = {
-            stage.index: self._stage(stage.index, priority_write) for stage in plan.stages if stage.rank == self._rank
-        }
-        self._payloads: dict[str, list[Tensor]] = {}
-        self._engines: dict[bool, tuple[str, Any]] = {}
+        if fresh := placement.keep_only(model, set().union(*(self._names[stage.index] for stage in own)), device):
+            initialising.initialise(model, fresh, init, self._seed)
+        self._copies.equalise()
+        if tp_plan is not None:
+            sharding.apply_tensor_plan(model, ranks.tensor_mesh, tp_plan)
+        layers = [planner.layers[i].parameters for stage in own for i in stage.layers]
+        self._shards = sharding.Shards(model, layers, ranks.mesh[tuple(ranks.data)]) if ranks.sharded else None
 
-    def _stage(self, index: int, priority_write: bool) -> Stage:
-        planned, layers = self.plan.stages[index], self._planner.layers
-        for site in (site for i in planned.layers for site in layers[i].sites):
-            self.model.get_submodule(site.name).configure(planned.group)  # type: ignore[operator]
-        own = {name: p for name, p in self.named_parameters() if name in self._names[index] and p.requires_grad}
-        routing = [own.pop(name) for name, _ in routing_parameters(self.model) if name in own]
-        stage = Stage(self.model, layers, planned.layers, list(own.values()), routing, self.device, priority_write)
-        stage.receives_gradient = planned.bytes_sent > 0
-        return stage
+        self.stages = {s.index: Stage(model, s.index, s.layers, self._names[s.index], device) for s in own}
+        for planned in own:
+            stage, sites = (
+                self.stages[planned.index],
+                [site for i in planned.layers for site in planner.layers[i].sites],
+            )
+            connections = [
+                m for site in sites for m in model.get_submodule(site.name).modules() if isinstance(m, Connection)
+            ]
+            for connection in connections:
+                connection.configure(planned.group)
+            stage.sends_away, stage.is_compiled = planned.bytes_sent > 0, not planner.splits_backward
+            stage.lane = ranks.place("tp") if any(connection.split_tokens for connection in connections) else 0
+        self._engines: dict[bool, tuple[Any, list[Payload], Any]] = {}
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """This rank's share, under the model's own names."""
-        return ((name, p) for name, p in self.model.named_parameters() if not p.is_meta)
+        return self._copies.named_parameters()
 
     def parameters(self) -> Iterator[nn.Parameter]:
         return (parameter for _, parameter in self.named_parameters())
@@ -81,15 +85,8 @@ class Pipeline:
     def zero_grad(self) -> None:
         self.model.zero_grad()
 
-    @torch.no_grad()
-    def _equalise_copies(self) -> None:
-        for name, parameter in self.named_parameters():
-            if len(self._holders[name]) > 1:
-                parameter.copy_(placement.gather_copies(parameter.detach(), self._holders[name], self._group)[0])
-            if self._replicas is not None:
-                dist.broadcast(parameter.detach(), group=self._replicas, group_src=0)
-
-    def _check_layers(self, layers: list[Layer]) -> None:
+    def _check_layers(self, chain: Chain) -> None:
+        layers = chain.layers
         for stage in self.plan.stages:
             needed = set().union(*(layer.parameters for layer in layers[stage.layers.start : stage.layers.stop]))
             if (
@@ -99,88 +96,76 @@ class Pipeline:
             ):
                 raise ValueError("These inputs take another path through the model than the example inputs did.")
 
-    def _engine(self, microbatch: Inputs, backward: bool) -> Any:
-        """The engine's buffers have fixed sizes, so a new shape of microbatch gets a new engine."""
+    def _payloads(self, step: Step) -> list[Payload]:
+        """What each stage but the last sends. Only a run can tell what a tensor-parallel plan makes of it."""
+        from mhc_compile.passes.capture.untouched import untouched
+
+        payloads, mesh = list[Payload](), self._ranks.tensor_mesh
+        for planned in self.plan.stages[:-1]:
+            carried = [each.node for layer in step.layers[: planned.layers.stop] for each in layer.carried]
+            forms: list[Any] = [list(map(Form.of, [step.layers[planned.layers.stop].trunk, *carried]))]
+            if mesh is not None:
+                if stage := self.stages.get(planned.index):
+                    given = payloads[-1].unpack(*payloads[-1].blanks(self.device)) if payloads else (None, [])
+                    stage.step, is_compiled, stage.is_compiled = step, stage.is_compiled, False
+                    with untouched(self.model, self.model.training):
+                        streams, made = stage.run(0, *given)
+                    stage.is_compiled, forms[0] = is_compiled, list(map(Form.of, [streams, *made]))
+                    stage.tapped.clear()  # the hooks of that run are gone
+                group = self._ranks.group("pp")
+                dist.broadcast_object_list(forms, group=group, group_src=planned.rank, device=self.device)
+            payloads.append(Payload(forms[0][0], forms[0][1:], mesh))
+        return payloads
+
+    def _engine(self, step: Step, backward: bool) -> tuple[list[Payload], Any]:
+        """The engine's payloads have fixed sizes, so a new shape of microbatch gets a new engine."""
         from mhc_compile.scheduler.private_pipelining import RankSchedule
 
-        key = repr(tree_map_only(Tensor, lambda x: (x.shape, x.dtype), microbatch))
-        if key not in self._payloads:
-            layers = find_layers(self._planner.model, on_meta(microbatch))
-            self._check_layers(layers)
-            trunks = [facts(layers[stage.layers.start].trunk) for stage in self.plan.stages[1:]]
-            wide = [torch.empty(t.shape or (), dtype=t.dtype, device="meta", requires_grad=True) for t in trunks]
-            loss = torch.empty((), dtype=torch.float64, device="meta", requires_grad=True)
-            self._payloads[key] = [torch.empty(1, dtype=torch.float32, device="meta"), *wide, loss]
-        for index, stage in self.stages.items():
-            stage.send_dtype = self._payloads[key][index + 1].dtype
+        key = batches.signature(step.microbatches[0][0]), self.model.training
         if self._engines.get(backward, ("",))[0] != key:
-            self._engines.pop(backward, None)
-            engine = RankSchedule(
-                self.plan.schedule,
-                self.stages,
-                self._payloads[key],
-                self.plan.microbatches,
-                self.device,
-                self._group,
-                backward,
-            )
-            self._engines[backward] = key, engine
-        return self._engines[backward][1]
+            payloads = self._payloads(step)
+            start = torch.empty(1, dtype=torch.float32, device="meta")
+            loss = torch.empty((), dtype=torch.float64, device="meta", requires_grad=True)
+            blanks = [(start,), *(payload.blanks("meta") for payload in payloads), (loss,)]
+            schedule, count, group = self.plan.schedule, self.plan.microbatches, self._ranks.group("pp")
+            engine = RankSchedule(schedule, self.stages, blanks, count, self.device, group, backward)
+            self._engines[backward] = key, payloads, engine
+        return self._engines[backward][1:]
 
     def _run(self, inputs: Inputs, target: Any, backward: bool) -> Tensor:
-        count = self.plan.microbatches
-        replica, replicas = (0, 1) if self._replicas is None else (self._replicas.rank(), self._replicas.size())
-        parts = batches.split(without_cache(self.model, inputs), target, count * replicas)
-        parts = tree_map_only(Tensor, lambda x: x.to(self.device), parts[replica * count : (replica + 1) * count])
-        engine = self._engine(parts[0][0], backward)
+        count, data = self.plan.microbatches, self._ranks.data
+        everyones = batches.split(without_cache(self.model, inputs), target, count * self._ranks.size(*data))
+        chain = self._planner.chains(everyones[0][0])[self.model.training]
+        self._check_layers(chain)
+        self._objective.check(chain, target)
+        own = range(self._ranks.place(*data) * count, (self._ranks.place(*data) + 1) * count)
+        parts = tree_map_only(Tensor, lambda x: x.to(self.device), everyones[own.start : own.stop])
+        seeds = [hash((self._seed, self._steps, number)) % 2**63 for number in own]
+        self._steps += backward
+        is_last = len(self.plan.stages) - 1 in self.stages
+        step = Step(chain.layers, [], parts, seeds, *self._objective.for_batch(chain, everyones if is_last else []))
+        payloads, engine = self._engine(step, backward)
         for stage in self.stages.values():
-            stage.microbatches = parts
-            stage.loss = lambda output, target: self.loss_fn(output, target).double() / (count * replicas)
-        loss = torch.zeros((), dtype=torch.float64, device=self.device) + sum(x.detach() for x in engine.run())
-        for group in self._group, self._replicas:
-            if group is not None:
-                dist.all_reduce(loss, group=group)
+            stage.step = step._replace(payloads=payloads)
+        with self._copies.summing(len(everyones)) if backward else nullcontext():
+            results = engine.run(self._ranks.group("pp"))
+        loss = torch.zeros((), dtype=torch.float64, device=self.device) + sum(x.detach() for x in results)
+        for name in "pp", *data:
+            dist.all_reduce(loss, group=self._ranks.group(name))
+        loss /= len(everyones)
         return loss if any(p.dtype == torch.float64 for p in self.parameters()) else loss.float()
 
     def step(self, *args: Any, target: Any = None, **kwargs: Any) -> Tensor:
-        """Runs a batch forward and backward, adds to the gradients, and returns the mean loss of its microbatches.
+        """Runs a batch forward and backward, adds to the gradients, and returns its loss.
 
         Under `torch.no_grad()` it runs forward only.
         """
-        if not torch.is_grad_enabled():
-            return self._run(Inputs(args, kwargs), target, backward=False)
-        copied = {
-            n: p
-            for n, p in self.named_parameters()
-            if p.requires_grad and (self._replicas or len(self._holders[n]) > 1)
-        }
-        earlier = {name: parameter.grad for name, parameter in copied.items()}  # already summed over the copies
-        try:
-            for parameter in copied.values():
-                parameter.grad = None
-            loss = self._run(Inputs(args, kwargs), target, backward=True)
-            self._sum_gradients(copied)
-        finally:
-            for name, parameter in copied.items():
-                if (old := earlier[name]) is not None:
-                    parameter.grad = old if parameter.grad is None else old.add_(parameter.grad)
-        return loss
-
-    def _sum_gradients(self, parameters: dict[str, nn.Parameter]) -> None:
-        pending = []
-        for name, parameter in parameters.items():
-            grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.contiguous()
-            if len(self._holders[name]) > 1:
-                grad = torch.stack(placement.gather_copies(grad, self._holders[name], self._group)).sum(0)
-            parameter.grad = grad
-            if self._replicas is not None:
-                pending.append(dist.all_reduce(grad, group=self._replicas, async_op=True))
-        for work in pending:
-            work.wait()
+        with self._shards.gathered(self.device) if self._shards else nullcontext():
+            return self._run(Inputs(args, kwargs), target, torch.is_grad_enabled())
 
     @torch.no_grad()
     def evaluate(self, *args: Any, target: Any = None, **kwargs: Any) -> Tensor:
-        """The mean loss in eval mode, without gradients."""
+        """The loss in eval mode, without gradients."""
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
         try:
@@ -189,45 +174,44 @@ class Pipeline:
             for module, mode in modes.items():
                 module.training = mode
 
+    @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clips by the norm of the whole model's gradient, in which a tied weight counts once. Returns that norm."""
-        grads = [
-            p.grad for name, p in self.named_parameters() if p.grad is not None and self._holders[name][0] == self._rank
-        ]
-        squares = torch.zeros((), dtype=torch.float64, device=self.device)
-        squares += sum(
-            torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32)) ** 2 for g in grads
-        )
-        dist.all_reduce(squares, group=self._group)
-        nn.utils.clip_grads_with_norm_(list(self.parameters()), max_norm, squares.sqrt())
-        return squares.sqrt()
+        norm = self._copies.gradient_norm()
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+        for parameter in self.parameters():
+            if parameter.grad is not None:
+                sharding.local(parameter.grad).mul_(factor)
+        return norm
 
     def state_dict(self) -> dict[str, Any]:
-        from mhc_compile.scheduler.checkpoints import own_state
-
-        return own_state(self.model)
+        """This rank's weights, and the buffers of the layers that it is the first to run."""
+        first: dict[str, int] = {}
+        for stage in self.plan.stages:
+            for name in (name for i in stage.layers for name in self._planner.layers[i].buffers):
+                first.setdefault(name, stage.rank)
+        rank, state = self._ranks.place("pp"), self.model.state_dict()
+        return {name: value for name, value in state.items() if not value.is_meta and first.get(name, rank) == rank}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes this rank's share from a state dict, which may be the whole model's."""
-        self.model.load_state_dict({name: state[name] for name in self.state_dict()}, strict=False)
+        present = {name: value for name, value in self.model.state_dict().items() if not value.is_meta}
+        names = self.state_dict().keys() | (present.keys() & state.keys())
+        self.model.load_state_dict({name: sharding.like(state[name], present[name]) for name in names}, strict=False)
 
     def save(self, path: str | Path, optimizer: torch.optim.Optimizer | None = None, **extra: Any) -> None:
         """Writes a checkpoint folder that loads under any partition, or in one process. `load` returns `extra`."""
         from mhc_compile.scheduler import checkpoints
 
-        checkpoints.save(Path(path), self.model, optimizer, extra)
+        state = self.state_dict() | {checkpoints.DRAWS: (self._seed, self._steps)}
+        checkpoints.save(Path(path).resolve(), self.model, state, optimizer, extra)
 
     def load(self, path: str | Path, optimizer: torch.optim.Optimizer | None = None) -> dict[str, Any]:
         from mhc_compile.scheduler import checkpoints
 
-        return checkpoints.load(Path(path), self.model, optimizer)
-
-
-def _default_device() -> torch.device:
-    on_gpu = "nccl" in dist.get_backend() if dist.is_initialized() else torch.cuda.is_available()
-    if not (on_gpu and torch.cuda.is_available()):
-        return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+        extra, draws = checkpoints.load(Path(path).resolve(), self.model, optimizer)
+        self._seed, self._steps = draws or (self._seed, self._steps)
+        return extra
 
 
 def pipeline(
@@ -236,10 +220,12 @@ def pipeline(
     schedule: str = "1f1b",
     microbatches: int = 8,
     *,
-    loss_fn: Callable[[Tensor, Any], Tensor],
+    loss_fn: Callable[..., Tensor] | None = None,
     mesh: Any = None,
+    tp_plan: Any = None,
+    compile: bool = False,
     device: torch.device | str | None = None,
-    init: placement.Initialiser | None = None,
+    init: initialising.Initialiser | None = None,
     timeout: float = 600,
     priority_write: bool = False,
     **settings: Any,
@@ -249,35 +235,38 @@ def pipeline(
     Args:
         model: a converted model, which may be on the meta device. A plain one is converted with the default options.
         example_inputs: one whole batch, as a tuple or dict.
-        loss_fn: takes the model's main output and the target of one microbatch.
-        mesh: a `DeviceMesh` with a dimension "pp", and optionally another for data parallelism.
+        loss_fn: takes the model's main output and the target of one microbatch and, if it has a parameter `outputs`,
+            all that the model returns. By default the loss is the model's own.
+        mesh: a `DeviceMesh` with a dimension "pp". "fsdp" shards, "tp" is for `tp_plan`, and another name replicates.
+        tp_plan: the plain model's plan for `parallelize_module`, or a function of the model and the "tp" mesh.
+        compile: whether the stages' blocks go through the "mhc" backend.
         init: gives values to one module that was on the meta device. By default, the model's own initialisers.
         timeout: seconds to wait for another rank, if this call starts the process group.
-        priority_write: on CUDA, runs each stage's last write on a high-priority stream.
+        priority_write: on CUDA, runs each eager stage's last write on a high-priority stream.
         settings: `memory_cap`, `costs`, `cuts` and `hardware`, as for `plan_pipeline`.
     """
     if not (dist.is_initialized() or "WORLD_SIZE" in os.environ):
         raise RuntimeError("There is no process group. Start the script with torchrun.")
-    names = () if mesh is None else mesh.mesh_dim_names or ("pp",)[: mesh.ndim == 1]
-    if mesh is not None and ("pp" not in names or len(names) > 2):
-        raise ValueError(f'mesh needs a dimension named "pp" and at most one other, not {names}.')
-    sizes = dict(zip(names, mesh.shape, strict=True)) if names else {}
-    ranks = sizes.pop("pp", None) or (dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"]))
+    ranks = Ranks(mesh)
+    if (tp_plan is None and ranks.size("tp") > 1) or (tp_plan is not None and ranks.tensor_mesh is None):
+        raise ValueError('tp_plan and a mesh dimension "tp" go together.')
     check_count("microbatches", microbatches, 1, MAX_COUNT)
-    planner = Planner(model, example_inputs, microbatches * max(sizes.values(), default=1))
-    plan = planner.plan(ranks, microbatches, schedule, **settings)
-    if init is None and any(parameter.is_meta for parameter in model.parameters()):
-        init = placement.default_initialiser(model)
+    planner = Planner(model, example_inputs, microbatches * ranks.size(*ranks.data), losses.takes_outputs(loss_fn))
+    planner.shards, planner.splits_backward = ranks.size(*ranks.sharded), not compile
+    objective = Objective(loss_fn)
+    objective.check(planner.chain, None)
+    plan = planner.plan(ranks.size("pp"), microbatches, schedule, **settings)
     if not records(model):
         place = next(model.parameters()).device
         example, _ = batches.split(without_cache(model, Inputs.of(example_inputs)), None, microbatches)[0]
         convert(model, tree_map_only(Tensor, lambda x: x.to(place), example), Options())
 
-    device = _default_device() if device is None else torch.device(device)
+    device = ranks.default_device() if device is None else torch.device(device)
     if device.type == "cuda":
         torch.cuda.set_device(device if device.index is not None else torch.cuda.current_device())
     if not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(seconds=timeout))
-    group = dist.group.WORLD if mesh is None else mesh.get_group(names.index("pp"))
-    replicas = next((mesh.get_group(name) for name in sizes), None)
-    return Pipeline(model, planner, plan, loss_fn, (group, replicas), device, init, priority_write)
+    result = Pipeline(model, planner, plan, objective, ranks, device, init, tp_plan)
+    for stage in result.stages.values() if priority_write and device.type == "cuda" else ():
+        stage.write_with_priority()
+    return result

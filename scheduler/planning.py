@@ -1,33 +1,31 @@
 """Plans a pipeline without a process group or real weights. Every time and size here is a prediction."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
 from itertools import pairwise
-from math import isfinite, prod
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from mhc_compile.passes.capture.facts import facts
 from mhc_compile.passes.capture.inputs import Inputs, without_cache
 from mhc_compile.passes.convert import convert
 from mhc_compile.runtime.display import format_bytes, format_table
-from mhc_compile.runtime.groups import group_size, groups, kept_bytes
 from mhc_compile.runtime.options import Options, check_count
 from mhc_compile.runtime.record import records
 from mhc_compile.scheduler import batches, timeline
-from mhc_compile.scheduler.costs import Cost, Hardware, branch_bytes, layer_cost, nbytes
-from mhc_compile.scheduler.layers import Layer, find_layers, on_meta, weightless
+from mhc_compile.scheduler.costs import Cost, Hardware, layer_cost
+from mhc_compile.scheduler.layers import Chain, Layer, find_layers, on_meta, weightless
+from mhc_compile.scheduler.memory import LayerBytes, StageBytes, fullest, stage_bytes
 from mhc_compile.scheduler.partition import partition
 from mhc_compile.scheduler.simulation import Event, in_flight, simulate, stage_ranks
 
 MAX_COUNT = 4096
 """The most ranks, and the most microbatches."""
-
-OPTIMIZER_BYTES = 8
-"""Per trainable parameter: Adam's two fp32 moments."""
+_SHAPES_KEPT = 8
 
 
 @dataclass
@@ -41,6 +39,7 @@ class StagePlan:
     group: int
     """The size of its recompute groups."""
     peak_bytes: int
+    """When its rank is fullest."""
     bytes_sent: int
     """To the next stage, for one microbatch; as much comes back. Zero if that stage is on the same rank."""
     forward_seconds: float
@@ -114,33 +113,31 @@ class PipelinePlan:
 class Planner:
     """Holds a weightless copy of the model, and its layers for one microbatch."""
 
-    def __init__(self, model: nn.Module, example_inputs: Any, parts: int) -> None:
-        self.model = weightless(model)
+    def __init__(self, model: nn.Module, example_inputs: Any, parts: int, all_outputs: bool = False) -> None:
+        self.model, self.all_outputs = weightless(model), all_outputs
         whole = on_meta(without_cache(model, Inputs.of(example_inputs)))
         microbatch, _ = batches.split(whole, None, parts)[0]
         if not records(self.model):
             convert(self.model, microbatch, Options())
-        self.layers = find_layers(self.model, microbatch)
-        self.parameters = dict(self.model.named_parameters())
-        self.branch_bytes = [branch_bytes(layer) for layer in self.layers]
+        self._chains: dict[str, dict[bool, Chain]] = {}
+        self.chain = self.chains(microbatch)[True]
+        self.layers, self.parameters = self.chain.layers, dict(self.model.named_parameters())
+        self.sizes = [LayerBytes.of(layer) for layer in self.layers]
+        self.shards, self.splits_backward = 1, True
+
+    def chains(self, microbatch: Inputs) -> dict[bool, Chain]:
+        """In eval and in train mode. The last few shapes are remembered."""
+        key = batches.signature(microbatch)
+        found = self._chains.pop(key, None) or find_layers(self.model, on_meta(microbatch), self.all_outputs)
+        self._chains = dict([*self._chains.items(), (key, found)][-_SHAPES_KEPT:])
+        return found
 
     def names(self, span: range) -> set[str]:
         return set().union(*(self.layers[i].parameters for i in span))
 
-    def memory(self, span: range, microbatches: int) -> tuple[int, int]:
-        """The peak bytes of a stage that holds this many microbatches, and its group size."""
-        sites = [(site, self.layers[i]) for i in span for site in self.layers[i].sites]
-        size = group_size(sites[0][0].connection.options, len(sites), microbatches)
-        spans = groups([site.follows_write for site, _ in sites], [size] * len(sites))
-        starts, kept = {group.start for group in spans}, sum(self.branch_bytes[i] for i in span)
-        for i, (site, layer) in enumerate(sites):
-            trunk = facts(layer.trunk)
-            assert trunk.shape and trunk.dtype
-            kept += prod(trunk.shape[:-1]) * kept_bytes(site.connection, i in starts, trunk.dtype.itemsize)
-        replayed = (max(map(len, spans)) + 1) * nbytes(self.layers[span[-1]].trunk)  # and two gradients
+    def memory(self, span: range, in_flight: int) -> StageBytes:
         weights = [self.parameters[name] for name in self.names(span)]
-        fixed = sum(p.nbytes + p.requires_grad * (p.nbytes + OPTIMIZER_BYTES * p.numel()) for p in weights)
-        return fixed + microbatches * kept + replayed, size
+        return stage_bytes(self.layers, self.sizes, span, weights, in_flight, self.shards)
 
     def plan(
         self,
@@ -152,7 +149,7 @@ class Planner:
         cuts: Sequence[int] | None = None,
         hardware: Hardware = Hardware(),
     ) -> PipelinePlan:
-        from mhc_compile.scheduler.private_pipelining import action_order  # importing the engine takes a second
+        from mhc_compile.scheduler.private_pipelining import ONE_STREAM, action_order  # slow to import
 
         order = action_order(schedule, ranks, microbatches)
         owners, held, count = stage_ranks(order), in_flight(order), len(self.layers)
@@ -164,20 +161,25 @@ class Planner:
         memory = cache(self.memory)
 
         def build(starts: list[int]) -> PipelinePlan:
-            stages, totals = [], []
-            for i, span in enumerate(range(*ends) for ends in pairwise([*starts, count])):
-                totals.append(Cost(*map(sum, zip(*(times[layer] for layer in span), strict=True))))
-                sent = nbytes(self.layers[span.stop].trunk) if span.stop < count and owners[i + 1] != owners[i] else 0
-                size, (peak, group) = sum(self.parameters[n].numel() for n in self.names(span)), memory(span, held[i])
-                stages.append(
-                    StagePlan(i, owners[i], span, size, held[i], group, peak, sent, totals[i][0], sum(totals[i][1:]))
+            spans = [range(*ends) for ends in pairwise([*starts, count])]
+            totals = [Cost(*map(sum, zip(*(times[layer] for layer in span), strict=True))) for span in spans]
+            sizes, stages = [memory(span, held[i]) for i, span in enumerate(spans)], []
+            peaks = sum((fullest(actions, sizes, self.splits_backward) for actions in order), Counter[int]())
+            for i, span in enumerate(spans):
+                sent = sizes[i].sent if span.stop < count and owners[i + 1] != owners[i] else 0
+                size, seconds = (
+                    sum(self.parameters[n].numel() for n in self.names(span)),
+                    (totals[i][0], sum(totals[i][1:])),
                 )
+                stages.append(StagePlan(i, owners[i], span, size, held[i], sizes[i].group, peaks[i], sent, *seconds))
+            if not self.splits_backward:
+                totals[1:] = [Cost(cost.forward, sum(cost[1:]), 0.0) for cost in totals[1:]]
             sends = [stage.bytes_sent / hardware.link_bytes for stage in stages]
-            return PipelinePlan(schedule, ranks, microbatches, stages, simulate(order, totals, sends))
+            return PipelinePlan(schedule, ranks, microbatches, stages, simulate(order, totals, sends, ONE_STREAM))
 
         def fastest(stage_cap: float | None) -> list[int] | None:
             def allowed(stage: int, start: int, stop: int) -> bool:
-                fits = stage_cap is None or memory(range(start, stop), held[stage])[0] <= stage_cap
+                fits = stage_cap is None or memory(range(start, stop), held[stage]).at_most(held[stage]) <= stage_cap
                 return fits and not self.layers[start].obstacle
 
             return partition([sum(cost) for cost in times], len(owners), allowed)
@@ -193,8 +195,11 @@ class Planner:
         peak = max(map(plan.peak_bytes, range(ranks)))
         if memory_cap is None or peak <= memory_cap:
             return plan
-        if cuts is None and (starts := fastest(memory_cap * ranks / len(owners))):
-            return build(starts)
+        share = memory_cap * ranks / len(owners)
+        while cuts is None and (starts := fastest(share)):  # the search sees each stage alone, and not the buffers
+            if max(map((plan := build(starts)).peak_bytes, range(ranks))) <= memory_cap:
+                return plan
+            share = max(memory(stage.layers, stage.in_flight).at_most(stage.in_flight) for stage in plan.stages) - 1
         raise ValueError(
             f"No partition meets the memory cap of {format_bytes(memory_cap)} a rank; the fastest is predicted to need "
             f"{format_bytes(peak)}. Use more ranks or smaller microbatches."

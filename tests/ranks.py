@@ -21,7 +21,12 @@ def _rank(rank, world, store, function, arguments):
 def on_ranks(world, function, *arguments):
     """The ranks fork from a server that has imported the heavy packages once."""
     mp.set_forkserver_preload(
-        ["mhc_compile.scheduler.private_pipelining", "transformers.models.llama.modeling_llama", "tests.helpers"]
+        [
+            "mhc_compile.scheduler.private_pipelining",
+            "transformers.models.llama.modeling_llama",
+            "tests.helpers",
+            "tests.plans",
+        ]
     )
     with tempfile.TemporaryDirectory() as folder:
         mp.start_processes(_rank, (world, f"{folder}/store", function, arguments), world, start_method="forkserver")

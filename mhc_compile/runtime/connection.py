@@ -11,6 +11,7 @@ from mhc_compile.runtime.callers import check_caller
 from mhc_compile.runtime.options import Options
 from mhc_compile.runtime.places import refusal
 from mhc_compile.runtime.routing import Routing
+from mhc_compile.runtime.sharded import Layout, is_dtensor, may_be_sharded
 from mhc_compile.runtime.skip import Skip
 from mhc_compile.runtime.unseen import settled
 
@@ -59,7 +60,9 @@ class Connection(Routing):
             return x, Skip(x, x, x, terms)
         if x.is_nested:
             raise refusal("A nested tensor has reached a residual site: `{line}`.", "Pad it instead.")
-        x = settled(x)
+        source = x = settled(x)
+        layout = Layout.of(x) if is_dtensor(x) else None
+        x = x if layout is None else layout.local(x)
         streams, size = x if pinned is None else x.to(pinned), x.shape[-1]
         if size == self.width:
             check_caller()
@@ -68,7 +71,7 @@ class Connection(Routing):
             raise ValueError(
                 f"This connection takes a last dimension of {self.width} or {spec.row(self.width)}, not {size}."
             )
-        phi, bias, alpha = self.exact(streams)
+        phi, bias, alpha = self.exact(streams, layout)
         phi = phi if phi is None else spec.definition.projection(spec, phi)
         dtype = streams.dtype if pinned is None else self.model_dtype
         u, h, *links = site.read(
@@ -76,7 +79,13 @@ class Connection(Routing):
         )
         if self.watcher is not None:
             torch.ops.mhc.observe(self.watcher, streams.detach(), h.detach(), size == self.width)
-        return u, Skip(x, streams, u, terms, h, site.Links(*links), spec.text, pinned is not None)
+        seen = (streams, u) if layout is None else (layout.spread(streams), layout.spread(u))
+        skip = Skip(source, seen[0], seen[1], terms, h, site.Links(*links), spec.text, pinned is not None)
+        if layout is not None:
+            skip.local_streams = streams
+        elif not torch.compiler.is_compiling() and not self.is_checked and h.requires_grad and may_be_sharded():
+            skip.unchecked = self
+        return seen[1], skip
 
     def extra_repr(self) -> str:
         settings = {"streams": self.spec.streams} | self.options.changed()

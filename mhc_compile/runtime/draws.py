@@ -1,9 +1,11 @@
-"""Gives every stream the random numbers that the plain trunk would have had."""
+"""Gives every stream, and every stage, the random numbers that the plain model would have had."""
 
 import random
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy
 import torch
 
 Item = TypeVar("Item")
@@ -33,3 +35,22 @@ def same_draws(items: Iterable[Item], device: torch.device) -> Iterator[Item]:
         yield item
         end = end or _state(device)
     _rewind(device, end or start)
+
+
+def seed_all(device: torch.device, seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def own_draws(device: torch.device) -> Iterator[None]:
+    """Leaves the global generators as they were."""
+    state, numpy_state = _state(device), numpy.random.get_state()
+    try:
+        yield
+    finally:
+        _rewind(device, state)
+        numpy.random.set_state(numpy_state)

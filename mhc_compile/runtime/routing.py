@@ -11,6 +11,7 @@ from mhc_compile.kernels.spec import routing_dtype
 from mhc_compile.kernels.variants.base import START_ALPHA
 from mhc_compile.runtime import private_transformers
 from mhc_compile.runtime.options import Options
+from mhc_compile.runtime.sharded import Layout, is_dtensor, local_parameter
 
 _NAMES = ("phi", "bias", "alpha")
 
@@ -25,6 +26,10 @@ class Routing(nn.Module):
     """The same, over all routing of this process."""
     may_be_absent = False
     """Whether format 1 had no site here. At its starting values such a site changes nothing."""
+    split_tokens = False
+    """Whether a trunk that is not a DTensor holds only this rank's share of the tokens."""
+    is_checked = False
+    """Whether a branch has had its chance to contradict that."""
     _unset: frozenset[str] = frozenset()
     """The parameters that a loader has taken off the meta device, perhaps without giving them values."""
 
@@ -113,11 +118,21 @@ class Routing(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Parameter):
-            if hasattr(value, "full_tensor"):
+            if hasattr(value, "full_tensor") and value.dtype.itemsize >= 4:
                 self.__dict__.setdefault("_shards", {})[name] = value
             if getattr(getattr(self, name, None), "is_meta", False) and not value.is_meta:
                 self._unset |= {name}
         super().__setattr__(name, value)
+
+    def _takes_hook(self, hook: Any) -> bool:
+        """A parallel style's hooks would wrap and unwrap tensors. The routing takes both kinds as they are."""
+        return not getattr(hook, "__module__", "").startswith("torch.distributed.tensor")
+
+    def register_forward_pre_hook(self, hook: Any, **kwargs: Any) -> Any:
+        return super().register_forward_pre_hook(hook, **kwargs) if self._takes_hook(hook) else None
+
+    def register_forward_hook(self, hook: Any, **kwargs: Any) -> Any:
+        return super().register_forward_hook(hook, **kwargs) if self._takes_hook(hook) else None
 
     def fill(self, name: str, values: Tensor) -> None:
         """Sets a parameter, whole or sharded, to `values`."""
@@ -131,12 +146,14 @@ class Routing(nn.Module):
             )
         parameter.detach().copy_(values)
 
-    def exact(self, streams: Tensor) -> list[Any]:
+    def exact(self, streams: Tensor, layout: Layout | None = None) -> list[Any]:
         """phi, bias and alpha, or None for each that is absent, in the dtype that goes with `streams`."""
         dtype, own = routing_dtype(streams.dtype), own_parameters(self)
         found = [own[name] if name in own else getattr(self, name) for name in _NAMES]
-        if all(parameter is None or parameter.dtype == dtype for parameter in found):
+        if layout is None and all(x is None or (x.dtype == dtype and not is_dtensor(x)) for x in found):
             return found
+        if layout is not None or is_dtensor(found[1]):
+            found = [x if x is None else local_parameter(x, layout, self.split_tokens) for x in found]
         return [x if x is None else self._widened(name, x, dtype) for name, x in zip(_NAMES, found, strict=True)]
 
     def _widened(self, name: str, parameter: Tensor, dtype: torch.dtype) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from mhc_compile.kernels import site
 from mhc_compile.kernels.private_torch import version
 from mhc_compile.runtime.places import refusal
+from mhc_compile.runtime.sharded import Layout, check_branch
 
 Number = int | float
 _UNLINKED = site.Links()
@@ -26,6 +27,11 @@ class Skip:
 
     It takes casts, reshapes and factors on the way, as `x` did, so code that does the add need not change.
     """
+
+    local_streams: Tensor | None = None
+    """This rank's share, where `streams` is a DTensor."""
+    unchecked: Any = None
+    """The connection, if it has yet to learn how its branch takes the tokens."""
 
     def __init__(
         self,
@@ -86,7 +92,15 @@ class Skip:
         if y.shape != self.shape:
             y = y.expand(self.shape)
         h = h.to(x.dtype) if x.dtype == torch.float64 else h
-        return (origin.writer or site.write)(x, y, h, *links.for_branch(y), self.spec_text)
+        write = origin.writer or site.write
+        if origin.local_streams is not None:
+            layout = Layout.of(x)
+            x, y = origin.local_streams if x is origin.streams else layout.local(x), layout.local(y)
+            return layout.spread(write(x, y, h, *links.for_branch(y), self.spec_text))
+        if origin.unchecked is not None:
+            check_branch(origin.u, y, origin.unchecked.split_tokens)
+            origin.unchecked.is_checked = True
+        return write(x, y, h, *links.for_branch(y), self.spec_text)
 
     def check_written(self) -> None:
         """Guards a write that is under a condition: without it the other streams would be lost."""

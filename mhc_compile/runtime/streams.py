@@ -25,6 +25,7 @@ from mhc_compile.runtime.errors import CheckpointMismatch, check_format
 from mhc_compile.runtime.options import Options
 from mhc_compile.runtime.record import FORMAT_VERSION, STREAMS
 from mhc_compile.runtime.routing import Routing
+from mhc_compile.runtime.sharded import Layout, is_dtensor
 from mhc_compile.runtime.skip import Skip
 
 
@@ -90,7 +91,7 @@ class Streams(Routing):
     def _collapse_with_gradient(self, x: Tensor) -> Tensor:
         """A hidden state that is put aside is not on the way to the loss. Under `retain_grad` it gets the trunk's."""
         is_traced = torch.compiler.is_compiling() or in_torch_func() or is_jit_tracing()
-        if is_traced or not (torch.is_grad_enabled() and x.grad_fn):
+        if is_traced or is_dtensor(x) or not (torch.is_grad_enabled() and x.grad_fn):
             return self._collapse(x)
         tap, own = x.view_as(x), list[Tensor]()
         result = self._collapse(tap)
@@ -111,10 +112,12 @@ class Streams(Routing):
     def _collapse(self, x: Tensor) -> Tensor:
         if not self.is_wide(x):
             return x
-        x = self.for_model(x)
+        layout = Layout.of(x) if is_dtensor(x) else None
+        x = self.for_model(x if layout is None else layout.local(x))
         # A side consumer may be on another device than the end of the stack.
-        parameters = (parameter if parameter is None else parameter.to(x.device) for parameter in self.exact(x))
-        return self.spec.definition.collapse(self.spec, self.options.collapse, self.unpack(x), *parameters).to(x.dtype)
+        parameters = (each if each is None else each.to(x.device) for each in self.exact(x, layout))
+        x = self.spec.definition.collapse(self.spec, self.options.collapse, self.unpack(x), *parameters).to(x.dtype)
+        return x if layout is None else layout.spread(x)
 
     def for_model(self, x: Tensor) -> Tensor:
         """Streams in the dtype that the model's own code expects."""

@@ -5,7 +5,7 @@ import re
 import sys
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -42,7 +42,12 @@ class Visit:
     time: int
     arguments: list[Any]
     """The leaves of (args, kwargs)."""
+    direct: list[Any]
+    """The arguments themselves."""
     output: Any = None
+    end: int = 0
+    attributes: dict[str, Node] = field(default_factory=dict)
+    """The tensors that the call has left on the module."""
 
 
 @dataclass
@@ -57,6 +62,7 @@ class Capture:
     visits: list[Visit]
     can_replay: bool
     """False if the model launched a kernel of its own, which the graph cannot."""
+    output: Any
 
 
 def step_of(node: Node) -> Step:
@@ -96,10 +102,14 @@ class _Recorder(TorchFunctionMode):
         self.can_replay = True
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self.visits.append(Visit(module, self.count, [self.known(leaf) for leaf in tree_leaves((args, kwargs))]))
+        leaves, direct = tree_leaves((args, kwargs)), (*args, *kwargs.values())
+        self.visits.append(Visit(module, self.count, list(map(self.known, leaves)), list(map(self.known, direct))))
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        next(visit for visit in reversed(self.visits) if visit.module is module).output = tree_map(self.known, output)
+        visit = next(visit for visit in reversed(self.visits) if visit.module is module)
+        visit.output, visit.end = tree_map(self.known, output), self.count
+        left = {name: self.known(value) for name, value in vars(module).items()}
+        visit.attributes = {name: node for name, node in left.items() if node and facts(node).index >= visit.time}
 
     def known(self, value: Any) -> Node | None:
         return self.node_of(value) if isinstance(value, Tensor) else None
@@ -220,7 +230,7 @@ class _InPlace:
 def output_tensors(output: Any) -> list[Tensor]:
     """The float tensors of a model's output, also where they are fields of a plain object."""
     leaves = tree_leaves(output)
-    fields = [field for leaf in leaves if hasattr(leaf, "__dataclass_fields__") for field in tree_leaves(vars(leaf))]
+    fields = [item for leaf in leaves if hasattr(leaf, "__dataclass_fields__") for item in tree_leaves(vars(leaf))]
     return [leaf for leaf in leaves + fields if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
 
@@ -228,6 +238,13 @@ def main_output(output: Any) -> Tensor:
     """The logits, or else the first float tensor that is not a scalar such as a loss."""
     tensors = output_tensors(output.logits if hasattr(output, "logits") else output)
     return next((tensor for tensor in tensors if tensor.ndim), tensors[0])
+
+
+def own_loss(output: Any) -> Tensor | None:
+    """The output's field named "loss", or else its only scalar."""
+    named = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", None)
+    scalars = [x for x in output_tensors(output) if not x.ndim]
+    return named if isinstance(named, Tensor) else scalars[0] if len(scalars) == 1 else None
 
 
 def capture(model: nn.Module, inputs: Inputs, training: bool = False, watch: Iterable[nn.Module] = ()) -> Capture:
@@ -245,4 +262,6 @@ def capture(model: nn.Module, inputs: Inputs, training: bool = False, watch: Ite
     recorder.add(
         "output", ([recorder.argument(tensor) for tensor in output_tensors(output)],), {}, None, None, "output"
     )
-    return Capture(recorder.graph, inputs, recorder.peeks, recorder.decisions, recorder.visits, recorder.can_replay)
+    return Capture(
+        recorder.graph, inputs, recorder.peeks, recorder.decisions, recorder.visits, recorder.can_replay, output
+    )

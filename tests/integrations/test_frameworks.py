@@ -66,9 +66,8 @@ def data_parallel():
 
     low = copy.deepcopy(whole).bfloat16()
     logits = low(own).logits
-    for module in mhc.routing_modules(low).values():
-        fully_shard(module, mesh=cpu_mesh())
-    for model in shard(copy.deepcopy(whole), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)), shard(low):
+    mhc.fully_shard(low, mesh=cpu_mesh())
+    for model in shard(copy.deepcopy(whole), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)), low:
         model.model.rotary_emb.bfloat16()
         output = model(own, labels=own)
         assert torch.equal(output.logits, logits)  # so the routing's values were not rounded
