@@ -185,11 +185,10 @@ class _Stage(pipelining.PipelineStage):
         So they are taken in the input half, and the weight half does not run it a second time. A compiled backward
         pass cannot be split at all, so the input half does all of it.
         """
-        if self.submod.is_compiled and backward_type != "full":
-            is_first_half = backward_type == "input"
-            return (
-                super().backward_maybe_with_nosync("full", bwd_kwargs, last_backward) if is_first_half else ((), None)
-            )
+        if self.submod.is_compiled and backward_type == "weight":
+            return (), None
+        if self.submod.is_compiled and backward_type == "input":
+            backward_type, bwd_kwargs = "full", bwd_kwargs | ({"output_grads": (None,)} if self.is_last else {})
         if backward_type != "input":
             return super().backward_maybe_with_nosync(backward_type, bwd_kwargs, last_backward)
         payload, routing = bwd_kwargs["input_values"][:-1], self.submod.routing()

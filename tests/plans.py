@@ -77,4 +77,5 @@ def whole(x):
 def assert_gradients(named_parameters, reference, tolerance=1e-5):
     """transformers takes its norms in fp32."""
     got = {name: whole(p.grad) for name, p in named_parameters}
+    assert not (missing := [name for name, grad in got.items() if grad is None]), missing
     assert_same(got, {name: reference.get_parameter(name).grad for name in got}, tolerance)

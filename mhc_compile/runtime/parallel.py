@@ -47,7 +47,9 @@ def _splits_tokens(style: Any, module: nn.Module, width: int) -> bool:
     styles = [style, *(value for value in vars(style).values() if hasattr(value, "src_data_rank"))]
     layouts = tree_leaves([getattr(each, name, None) for each in styles for name in _LAYOUTS])
     sizes = {size for parameter in module.parameters() for size in parameter.shape}
-    return (not sizes or width in sizes) and any(getattr(layout, "dim", None) in (0, 1) for layout in layouts)
+    return (not sizes or width in sizes or isinstance(module, Routing)) and any(
+        getattr(layout, "dim", None) in (0, 1) for layout in layouts
+    )
 
 
 def _follow(chain: list[nn.Module], mesh: Any, style: Any) -> None:
@@ -63,7 +65,7 @@ def _follow(chain: list[nn.Module], mesh: Any, style: Any) -> None:
         if any(isinstance(m, Connection) for m in found):
             for routing in found:
                 _replicate(routing, mesh)
-            if isinstance(chain[0], Routing) or _splits_tokens(style, chain[0], found[0].width):
+            if _splits_tokens(style, chain[0], found[0].width):
                 for routing in found:
                     routing.split_tokens, routing.is_checked = True, False
             break
@@ -78,13 +80,19 @@ def install() -> None:
     def parallelize_module(
         module: nn.Module, device_mesh: Any = None, parallelize_plan: Any = None, **kwargs: Any
     ) -> Any:
-        result = inner(module, device_mesh, parallelize_plan, **kwargs)
-        if isinstance(parallelize_plan, api.ParallelStyle) and device_mesh is not None:
+        is_style = isinstance(parallelize_plan, api.ParallelStyle) and device_mesh is not None
+        if not (
+            is_style and isinstance(module, Routing)
+        ):  # a style's hooks are of no use: it takes both kinds of tensor
+            module = inner(module, device_mesh, parallelize_plan, **kwargs)
+        if is_style:
             around = [
-                frame.f_locals["module"] for frame, _ in traceback.walk_stack(None) if frame.f_code is inner.__code__
+                frame.f_locals["module"]
+                for frame, _ in traceback.walk_stack(sys._getframe())
+                if frame.f_code is inner.__code__
             ]
             _follow([module, *around], device_mesh, parallelize_plan)
-        return result
+        return module
 
     api.parallelize_module = parallelize_module
 

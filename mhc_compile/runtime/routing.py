@@ -124,16 +124,6 @@ class Routing(nn.Module):
                 self._unset |= {name}
         super().__setattr__(name, value)
 
-    def _takes_hook(self, hook: Any) -> bool:
-        """A parallel style's hooks would wrap and unwrap tensors. The routing takes both kinds as they are."""
-        return not getattr(hook, "__module__", "").startswith("torch.distributed.tensor")
-
-    def register_forward_pre_hook(self, hook: Any, **kwargs: Any) -> Any:
-        return super().register_forward_pre_hook(hook, **kwargs) if self._takes_hook(hook) else None
-
-    def register_forward_hook(self, hook: Any, **kwargs: Any) -> Any:
-        return super().register_forward_hook(hook, **kwargs) if self._takes_hook(hook) else None
-
     def fill(self, name: str, values: Tensor) -> None:
         """Sets a parameter, whole or sharded, to `values`."""
         parameter = getattr(self, name)

@@ -2,13 +2,17 @@ import json
 from itertools import combinations, pairwise
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import mhc_compile as mhc
+from benchmarks import pipeline_memory
 from mhc_compile.diagnostics import measure
+from mhc_compile.scheduler import private_pipelining
 from mhc_compile.scheduler.partition import partition
 from tests.helpers import converted, llama
+from tests.ranks import on_ranks
 from tests.zoo import ZOO, tokens
 
 
@@ -108,3 +112,31 @@ def test_impossible_requests(model, settings, message):
 def test_a_cut_that_other_tensors_cross_is_refused(name):
     with pytest.raises(ValueError, match=r"cannot be cut.*also uses a tensor made at"):
         mhc.plan_pipeline(converted(name), ZOO[name].inputs(8), 2 if "toy" in name else 4)
+
+
+def test_one_stream_for_all_messages_is_never_faster(model, monkeypatch):
+    def seconds(schedule, one_stream):
+        monkeypatch.setattr(private_pipelining, "ONE_STREAM", one_stream)
+        slow_link = mhc.Hardware(link_bytes=7 * 4 * 32 * 4 / 0.5)
+        return mhc.plan_pipeline(model, tokens(8), 4, 8, schedule, costs=[3.0] * 8, hardware=slow_link).step_seconds
+
+    assert all(seconds(schedule, True) >= seconds(schedule, False) for schedule in ("1f1b", "interleaved", "zbv"))
+    assert seconds("dualpipev", True) > 1.1 * seconds("dualpipev", False)
+
+
+def test_the_logits_count():
+    with torch.device("meta"):
+        model = llama(8, vocab_size=128256).bfloat16()
+    plan = mhc.plan_pipeline(model, {"input_ids": torch.zeros(8, 4096, dtype=torch.long)}, 2, 4)
+    assert plan.peak_bytes(1) > 3 * 4 * 2 * 4096 * 128256 > 10 * plan.peak_bytes(0)
+
+
+def check_peaks(microbatches):
+    for schedule in pipeline_memory.SCHEDULES:
+        assert pipeline_memory.ratio(schedule, microbatches, length=128) == pytest.approx(1, abs=0.15), schedule
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("microbatches", [4, 32])
+def test_the_predicted_peak_is_near_the_measured_one(microbatches):
+    on_ranks(2, check_peaks, microbatches)
