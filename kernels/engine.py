@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mhc_compile.kernels import torch_engine
+from mhc_compile.kernels.cpu import support as cpu_support
 from mhc_compile.kernels.spec import Spec, decode
 from mhc_compile.kernels.steps import DoesNotFit, Engine, Settings
 from mhc_compile.kernels.triton import targets
@@ -16,9 +17,9 @@ from mhc_compile.kernels.triton import targets
 
 class Choice(NamedTuple):
     engine: str
-    """"triton" or "torch"."""
+    """"triton", "cpu" or "torch"."""
     reason: str = ""
-    """Why not Triton."""
+    """Why no kernels."""
 
 
 _did_not_fit: dict[tuple[Any, ...], str] = {}
@@ -27,8 +28,9 @@ _did_not_fit: dict[tuple[Any, ...], str] = {}
 def choose(spec: Spec, width: int, dtype: torch.dtype, device: torch.device) -> Choice:
     if spec.kernels == "torch":
         return Choice("torch", 'kernels="torch" was asked for')
-    if spec.kernels == "auto" and not targets.is_gpu(device):
-        return Choice("torch", f"the model is on {device}")
+    if spec.kernels == "cpu" or (spec.kernels == "auto" and not targets.is_gpu(device)):
+        reason = cpu_support.obstacle(spec, dtype) if device.type == "cpu" else f"the model is on {device}"
+        return Choice("torch", reason) if reason else Choice("cpu")
     reason = _did_not_fit.get((spec, width, dtype, device)) or targets.obstacle(spec, dtype, device)
     return Choice("torch", reason) if reason else Choice("triton")
 
@@ -37,11 +39,11 @@ def choose(spec: Spec, width: int, dtype: torch.dtype, device: torch.device) -> 
 def _engine(text: str, row: int, dtype: torch.dtype, device: torch.device) -> Engine:
     spec = decode(text)
     choice = choose(spec, (row - spec.tail) // spec.streams, dtype, device)
-    if choice.engine == "triton":
-        return cast(Engine, import_module("mhc_compile.kernels.triton.engine"))
-    if spec.kernels == "triton" and device.type != "meta":
+    if choice.engine != "torch":
+        return cast(Engine, import_module(f"mhc_compile.kernels.{choice.engine}.engine"))
+    if spec.kernels in ("triton", "cpu") and device.type != "meta":
         error = ValueError if targets.unfit(spec, dtype) else RuntimeError
-        raise error(f'kernels="triton" cannot be used, because {choice.reason}. Use kernels="auto" or "torch".')
+        raise error(f'kernels="{spec.kernels}" cannot be used, because {choice.reason}. Use kernels="auto" or "torch".')
     return cast(Engine, torch_engine)
 
 

@@ -3,6 +3,7 @@
 Those of `torch.distributed.pipelining`, which is slow to import, are in `scheduler/private_pipelining.py`.
 """
 
+import ctypes
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -207,3 +208,8 @@ def entries_to_dtensor(u: Tensor, y: Tensor) -> Iterator[Any]:
                 yield placements
             else:
                 local.add(node)
+
+
+def openmp_library() -> ctypes.CDLL:
+    """One through which the symbols of torch's OpenMP runtime, if it has one, are found."""
+    return ctypes.CDLL(torch._C.__file__)

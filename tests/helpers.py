@@ -8,6 +8,7 @@ from tests import oracle
 from tests.zoo import GQA, ZOO
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ENGINES = ["torch", "triton"] + ["cpu"] * (DEVICE == "cpu")
 FAMILIES = {"llama": "AutoModelForCausalLM", "bert": "AutoModelForMaskedLM", "t5": "AutoModelForSeq2SeqLM"}
 """A decoder, an encoder and an encoder-decoder, with the Auto class of each."""
 

@@ -7,10 +7,11 @@ import sympy
 from sympy import Expr, Symbol, symbols
 from sympy.printing.str import StrPrinter
 
+from mhc_compile.kernels.formulas import pullback, read, write
 from mhc_compile.kernels.spec import Spec
 from mhc_compile.kernels.variants.base import GROUPS, NORM_EPS
 
-__all__ = ["GROUPS", "NORM_EPS"]  # the templates use them
+__all__ = ["GROUPS", "NORM_EPS", "pullback", "read", "write"]  # the templates use them
 
 z, alpha, bias = symbols("z alpha bias")
 
@@ -44,27 +45,6 @@ def half_step(spec: Spec) -> HalfStep:
     forward = m / (total + (spec.eps or 0))
     slope = m * sympy.log(forward).diff(total)
     return HalfStep(forward, d + d_total * slope.subs(m, result * m / forward))
-
-
-def _each(name: str, n: int) -> list[Symbol]:
-    return [Symbol(f"{name}{i}") for i in range(n)]
-
-
-def read(n: int, stream: str = "x") -> Expr:
-    """The branch's input."""
-    return sum(weight * x for weight, x in zip(_each("read", n), _each(stream, n), strict=True))
-
-
-def write(n: int, i: int) -> Expr:
-    """Stream i after the site."""
-    mixed = sum(weight * x for weight, x in zip(_each(f"mix{i}", n), _each("x", n), strict=True))
-    return mixed + Symbol(f"write{i}") * Symbol("y")
-
-
-def pullback(n: int, name: str, *, through_read: bool, through_write: bool) -> Expr:
-    """The gradient of the input called `name`, given `du` for the read and `g0`, `g1`, ... for the write."""
-    written = sum(g * write(n, i) for i, g in enumerate(_each("g", n)))
-    return sympy.diff(int(through_read) * Symbol("du") * read(n) + int(through_write) * written, Symbol(name))
 
 
 class _TritonPrinter(StrPrinter):

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import os
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -11,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from mhc_compile.kernels import cache_files
+from mhc_compile.kernels.cache_files import cache_folder
 from mhc_compile.kernels.spec import REVISION
 from mhc_compile.kernels.triton import targets
 from mhc_compile.kernels.triton.plan import Chooser
@@ -31,10 +31,6 @@ def _machine(device: torch.device) -> str:
 
     card = torch.cuda.get_device_name(device) if targets.is_gpu(device) else ""
     return f"{card} {targets.target_for(device)} torch {torch.__version__} triton {triton.__version__} {REVISION}"
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mhc-compile")
 
 
 def path_for(device: torch.device) -> Path:
@@ -62,11 +58,8 @@ def store(device: torch.device, winners: Tiles) -> Path:
     """Adds to what is stored, and puts it to use."""
     stored.cache_clear()
     path, tiles = path_for(device), stored(device) | winners
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_text(json.dumps({"machine": _machine(device), "tiles": tiles, "seal": _seal(device, tiles)}))
-        draft.replace(path)
+    saved = {"machine": _machine(device), "tiles": tiles, "seal": _seal(device, tiles)}
+    cache_files.write(path, json.dumps(saved).encode())
     for forget in stored.cache_clear, *on_store:
         forget()
     return path

@@ -1,6 +1,7 @@
 """What a variant decides. The defaults are those that most variants share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -70,7 +71,10 @@ class Variant(ABC):
 
     @abstractmethod
     def mix(self, spec: "Spec", logits: Tensor) -> Tensor:
-        """`[mix_rows, n, T]` logits as `[n, n, T]` matrices. Tokens come last so that each step vectorises."""
+        """`[mix_rows, n, T]` logits as `[n, n, T]` matrices. Tokens come last so that each step vectorises.
+
+        The CPU kernels are traced from this, with `cpu.tracing.Table` in place of a tensor.
+        """
 
     # The trunk
 
@@ -102,6 +106,15 @@ class Variant(ABC):
             with autocast.off_for(streams):
                 logits = alpha * (normed @ phi.T) + bias  # type: ignore[operator]
         return ((logits.sigmoid() + spec.eps).unsqueeze(-1) * streams).sum(-2)
+
+
+def repeated(step: Callable[[Tensor], Tensor], value: Any, count: int) -> Tensor:
+    """Applies `step`, which uses no other tensor, `count` times. In a CPU kernel this stays a loop."""
+    if not isinstance(value, Tensor):
+        return value.repeated(step, count)
+    for _ in range(count):
+        value = step(value)
+    return value
 
 
 def one_hot(streams: int, index: int) -> Tensor:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from mhc_compile.kernels.variants.base import Variant, identity, one_hot
+from mhc_compile.kernels.variants.base import Variant, identity, one_hot, repeated
 
 if TYPE_CHECKING:
     from mhc_compile.kernels.spec import Spec
@@ -48,9 +48,7 @@ class MHC(Variant):
             mix = _divided(columns.exp() + spec.eps * (columns > -torch.inf).to(logits.dtype), 1, spec.eps)
         else:
             mix = columns.softmax(1)
-        for _ in range(spec.sinkhorn_iters - 1):
-            mix = _divided(_divided(mix, 0, spec.eps), 1, spec.eps)
-        return mix
+        return repeated(lambda m: _divided(_divided(m, 0, spec.eps), 1, spec.eps), mix, spec.sinkhorn_iters - 1)
 
 
 def _divided(mix: Tensor, axis: int, eps: float) -> Tensor:

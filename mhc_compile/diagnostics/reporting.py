@@ -26,7 +26,7 @@ class ReportedSite(LiveSite):
     kept_bytes: int
     """Predicted: what it keeps for the backward pass, per token, beyond what the plain model keeps."""
     kernels: str = ""
-    """What runs it where the model now is: "Triton", or PyTorch and the reason."""
+    """What runs it where the model now is: its kernels, or PyTorch and the reason."""
 
     @property
     def source(self) -> str:
@@ -116,9 +116,13 @@ def _kernels(connection: Connection, dtype: torch.dtype) -> str:
     if connection.spec.streams == 1:
         return "none, because one stream is the plain residual"
     choice = engine.choose(connection.spec, connection.width, dtype, connection.bias.device)
-    if choice.reason and connection.spec.kernels == "triton":
-        return f'none here, so kernels="triton" will raise, because {choice.reason}'
-    return f"PyTorch, because {choice.reason}" if choice.reason else "Triton"
+    if choice.reason and connection.spec.kernels in ("triton", "cpu"):
+        return f'none here, so kernels="{connection.spec.kernels}" will raise, because {choice.reason}'
+    return (
+        f"PyTorch, because {choice.reason}"
+        if choice.reason
+        else {"triton": "Triton", "cpu": "generated for this CPU"}[choice.engine]
+    )
 
 
 def report(model: nn.Module) -> Report:

@@ -13,7 +13,7 @@ from mhc_compile.kernels.variants import VARIANTS
 CHOICES: dict[str, Collection[str]] = {
     "variant": VARIANTS,
     "collapse": ("mean", "sum", "learned"),
-    "kernels": ("auto", "triton", "torch"),
+    "kernels": ("auto", "triton", "cpu", "torch"),
 }
 MAX_SINKHORN_ITERS = 200
 STREAM_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}

@@ -1,4 +1,4 @@
-"""The faults that other mHC kernels have had, ruled out through the public functions on both engines."""
+"""The faults that other mHC kernels have had, ruled out through the public functions on each engine."""
 
 import subprocess
 import sys
@@ -13,10 +13,10 @@ from mhc_compile import functional
 from mhc_compile.kernels.spec import Spec
 from mhc_compile.kernels.triton import generate, survey
 from tests import oracle
-from tests.helpers import DEVICE, assert_same
+from tests.helpers import DEVICE, ENGINES, assert_same
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=ENGINES)
 def kernels(request):
     return request.param
 

@@ -1,4 +1,4 @@
-"""Chains of sites on both engines, fused and not, against the oracle."""
+"""Chains of sites on each engine, fused and not, against the oracle."""
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from mhc_compile.kernels import ops, pending, site
 from mhc_compile.kernels.spec import Spec
 from mhc_compile.kernels.triton import targets, tiles
 from tests import oracle
+from tests.helpers import ENGINES
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 3e-2}
@@ -77,7 +78,7 @@ def check(spec, tokens=19, width=40, dtype=torch.float32, mode="fused", norm="rm
     assert all(error < TOLERANCE[dtype] * (4 if "alpha" in name else 1) for name, error in errors.items()), errors
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=ENGINES)
 def kernels(request):
     return request.param
 

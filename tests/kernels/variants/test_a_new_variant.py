@@ -9,7 +9,7 @@ import mhc_compile as mhc
 from mhc_compile.kernels.variants import VARIANTS
 from mhc_compile.kernels.variants.mhc import MHC
 from tests import oracle
-from tests.helpers import DEVICE, assert_same, build, gradients, randomise
+from tests.helpers import DEVICE, ENGINES, assert_same, build, gradients, randomise
 from tests.zoo import tokens
 
 
@@ -56,12 +56,13 @@ def variants():
 
 def test_it_converts_exactly_and_its_kernels_agree_with_its_pytorch(variants):
     plain, inputs, results = build("toy").to(DEVICE), {"input_ids": tokens(1, 3)["input_ids"].to(DEVICE)}, []
-    for kernels in "torch", "triton":
+    for kernels in ENGINES:
         model = mhc.transform(copy.deepcopy(plain), variant="shared-row", streams=3, kernels=kernels)
         assert mhc.report(model).sites[0].connection.phi.shape == (9, 96)
         assert oracle.error(model(**inputs), plain(**inputs)) < 1e-5
         results.append(gradients(model, randomise(model)(**inputs).sin().sum()))
-    assert_same(*results)
+    for result in results[1:]:
+        assert_same(result, results[0])
 
 
 def test_one_without_kernels_or_an_unknown_name_never_computes_another(variants):

@@ -1,0 +1,1 @@
+"""Generates a site's kernels for the CPU, through llvmlite. No C compiler is needed."""
