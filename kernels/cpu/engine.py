@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from mhc_compile.kernels.cpu import launch
-from mhc_compile.kernels.cpu.launch import dense
+from mhc_compile.kernels.cpu.launch import dense, fresh
 from mhc_compile.kernels.spec import Spec, decode
 from mhc_compile.kernels.steps import Backward, Opened, Read, Settings, stats_columns
 
@@ -17,13 +16,13 @@ def _sizes(settings: Settings, x: Tensor) -> tuple[Spec, int, int]:
 
 
 def _like(x: Tensor | None) -> Any:
-    return x if x is None else torch.empty_like(x)
+    return x if x is None else fresh(x)
 
 
 def write_forward(settings: Settings, x: Tensor, ys: list[Tensor], hs: list[Tensor]) -> list[Tensor]:
     (spec, tokens, width), results = _sizes(settings, x), [x.contiguous()]
     for y, h in zip(ys, hs, strict=True):
-        results.append(torch.empty_like(results[0]))
+        results.append(fresh(x))
         launch.run("forward.write", spec, settings, tokens, width, (results[-2], dense(y), dense(h), results[-1]))
     return results[1:]
 
@@ -32,7 +31,7 @@ def read_forward(settings: Settings, inputs: Read[Tensor]) -> Opened[Tensor]:
     spec, tokens, width = _sizes(settings, inputs.x)
     given, bias = [x if x is None else x.contiguous() for x in inputs], inputs.bias
     new = None if inputs.y_before is None else _like(given[0])
-    u = bias.new_empty((*inputs.x.shape[:-1], width), dtype=settings.dtype or inputs.x.dtype)
+    u = fresh(inputs.x, (*inputs.x.shape[:-1], width), settings.dtype)
     h, z = (
         bias.new_empty(spec.coefficients, tokens),
         bias.new_empty(tokens, spec.dynamic * (spec.logits + spec.streams)),
@@ -44,7 +43,7 @@ def read_forward(settings: Settings, inputs: Read[Tensor]) -> Opened[Tensor]:
 def read_backward(settings: Settings, saved: Backward[Tensor]) -> Read[Tensor]:
     spec, tokens, width = _sizes(settings, saved.x)
     s: Any = Backward._make(map(dense, saved))
-    dx = s.x.new_empty((*s.du.shape[:-1], s.x.shape[-1]))
+    dx = fresh(s.x, (*s.du.shape[:-1], s.x.shape[-1]))
     grads = Read(dx, _like(s.y_before), None, *map(_like, (s.phi, s.bias, s.alpha, s.norm_weight, s.norm_bias)))
     given = s.x, s.h_before, s.phi, s.bias, s.alpha, s.norm_weight, s.h, s.z, s.du, s.dh, s.g, s.y
     tensors = (*given, dx, grads.y_before, *grads[3:])
@@ -54,13 +53,13 @@ def read_backward(settings: Settings, saved: Backward[Tensor]) -> Read[Tensor]:
 
 def branch_gradient(settings: Settings, g: Tensor, h: Tensor) -> Tensor:
     spec, tokens, width = _sizes(settings, g)
-    dy = g.new_empty((*g.shape[:-1], width), dtype=settings.dtype)
+    dy = fresh(g, (*g.shape[:-1], width), settings.dtype)
     launch.run("backward.branch_gradient", spec, settings, tokens, width, (dense(g), dense(h), dy))
     return dy
 
 
 def skip_gradients(settings: Settings, g: Tensor, x: Tensor, y: Tensor, h: Tensor) -> list[Tensor]:
-    (spec, tokens, width), grads = _sizes(settings, x), [x.new_empty(x.shape), h.new_empty(h.shape)]
+    (spec, tokens, width), grads = _sizes(settings, x), [fresh(x), fresh(h)]
     launch.run("backward.skip_gradients", spec, settings, tokens, width, (*map(dense, (g, x, y, h)), *grads))
     return grads
 

@@ -1,6 +1,7 @@
 """Runs a kernel on torch's own threads."""
 
 import ctypes
+import mmap
 import os
 import threading
 from array import array
@@ -25,6 +26,11 @@ _parallel: Any = getattr(openmp_library(), "GOMP_parallel", None)
 if _parallel is not None:
     _parallel.argtypes, _parallel.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
 os.register_at_fork(after_in_child=lambda: globals().update(_parallel=None))  # its threads are gone there
+
+_HUGE = 4 << 20
+_advise: Any = hasattr(mmap, "MADV_HUGEPAGE") and ctypes.CDLL(None).madvise
+if _advise:
+    _advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class _Workspace(threading.local):
@@ -65,6 +71,14 @@ def run(name: str, spec: Spec, settings: Settings, tokens: int, width: int, tens
         _parallel(function, arguments.buffer_info()[0], threads, 0)
     else:
         function(arguments.buffer_info()[0])
+
+
+def fresh(like: Tensor, shape: Any = None, dtype: torch.dtype | None = None) -> Tensor:
+    """A contiguous result. A large one asks for huge pages: the faults of small ones cost more than the kernels do."""
+    result = like.new_empty(like.shape if shape is None else shape, dtype=dtype)
+    if _advise and result.nbytes >= _HUGE:
+        _advise(result.data_ptr() & -mmap.PAGESIZE, result.nbytes, mmap.MADV_HUGEPAGE)
+    return result
 
 
 def sums_size(spec: Spec, width: int) -> int:
