@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, se
 from torch.optim import Optimizer
 
 from mhc_compile.runtime.errors import CheckpointMismatch
+from mhc_compile.scheduler.placement import is_here
 
 _MOMENTS, _SETTINGS, _EXTRA, _DRAFT = "optimizer/", "optimizer_group/", "extra/", ".draft"
 DRAWS = "pipeline/draws"
@@ -108,7 +109,7 @@ def load(path: Path, model: nn.Module, optimizer: Optimizer | None) -> tuple[dic
         is_sharded_alike = like is not None and like.shape == entry.size and like.ndim
         return torch.empty_like(like, dtype=dtype) if is_sharded_alike else torch.empty(entry.size, dtype=dtype)
 
-    state = {name: value for name, value in model.state_dict().items() if not value.is_meta}
+    state = {name: value for name, value in model.state_dict().items() if is_here(value)}
     for keys in [key for key in state if key.endswith("_extra_state")], state:  # the options first: they may not match
         model.load_state_dict(read({key: state[key] for key in keys}), strict=False)
     if optimizer is not None:

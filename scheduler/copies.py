@@ -76,8 +76,12 @@ class Copies:
 
     @torch.no_grad()
     def _sum(self, parameters: dict[str, nn.Parameter], replicas: list[str]) -> None:
-        pending = []
-        for name, parameter in parameters.items():
+        pending, has_gradient = [], [name in parameters and parameters[name].grad is not None for name in self.holders]
+        counts = torch.tensor(has_gradient, dtype=torch.int32, device=self.device)
+        for dimension in self.ranks.all:
+            dist.all_reduce(counts, group=self.ranks.group(dimension))
+        used = {name for name, count in zip(self.holders, counts.tolist(), strict=True) if count}
+        for name, parameter in (pair for pair in parameters.items() if pair[0] in used):
             grad: Any = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.contiguous()
             if is_dtensor(grad):
                 grad = grad.redistribute(placements=parameter.placements)  # type: ignore[attr-defined]

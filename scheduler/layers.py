@@ -1,7 +1,7 @@
 """A converted model as a chain of layers: where it can be cut, and which parameters each piece needs."""
 
 import copy
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
@@ -123,12 +123,14 @@ def _split(model: nn.Module, run: Capture, sites: list[LiveSite]) -> list[Layer]
     return layers
 
 
-def _chain(model: nn.Module, inputs: Inputs, training: bool, all_outputs: bool) -> Chain:
+def chain_of(
+    model: nn.Module, inputs: Inputs, training: bool, mode: Any = nullcontext, all_outputs: bool = False
+) -> Chain:
     sites, paths = sites_of(model), {module: path for path, module in model.named_modules()}
     modules = {path: module for module, path in paths.items()}
     blocks = [modules[path] for path in {site.block for site in sites} & modules.keys()]
     watched = {site.connection for site in sites}.union(*(block.modules() for block in blocks))
-    run = run_on_inputs(model, inputs, lambda attempt: capture(model, attempt, training, watched))
+    run = run_on_inputs(model, inputs, lambda attempt: capture(model, attempt, training, watched, mode))
     layers, nodes = _split(model, run, sites), list(run.graph.nodes)
     crossings = Crossings(layers, run, paths)
     for node in nodes[:-1]:
@@ -187,9 +189,9 @@ def find_layers(model: nn.Module, inputs: Inputs, all_outputs: bool = False) -> 
 
     The loss may need the model's main output and its scalars or, with `all_outputs`, any of its outputs.
     """
-    chains = dict.fromkeys([False, True], _chain(model, inputs, False, all_outputs))
+    chains = dict.fromkeys([False, True], chain_of(model, inputs, False, all_outputs=all_outputs))
     with suppress(ValueError, UnsupportedModel):  # it skips layers at random, or trains only on other inputs
-        in_training = _chain(model, inputs, True, all_outputs)
+        in_training = chain_of(model, inputs, True, all_outputs=all_outputs)
         for one, other in zip(chains[False].layers, in_training.layers, strict=True):
             one.obstacle = other.obstacle = one.obstacle or other.obstacle
             one.parameters = other.parameters = one.parameters | other.parameters

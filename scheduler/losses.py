@@ -1,7 +1,8 @@
 """The loss of a microbatch, such that their mean is the loss of the whole batch.
 
-A mean over the tokens that count has another denominator in each microbatch. So each such denominator is worked out for
-the whole batch beforehand, from the recorded ops that make it, and put in place when the loss is computed.
+Each reduction of a microbatch to a scalar is made to stand for that of the whole batch. A count of the inputs becomes
+the batch's own, worked out beforehand from the recorded ops that make it. A sum is multiplied by the number of
+microbatches, and a mean over some of the tokens becomes such a sum over the batch's count.
 """
 
 import inspect
@@ -9,48 +10,35 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch.fx import Node
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from mhc_compile.kernels.private_torch import tree_leaves
-from mhc_compile.passes.capture.facts import CASTS, POINTWISE, facts, op_name
-from mhc_compile.passes.capture.inputs import Inputs
-from mhc_compile.passes.capture.recorder import capture
+from mhc_compile.passes.capture.facts import POINTWISE, facts, op_name
+from mhc_compile.passes.detect.candidates import reach
 from mhc_compile.scheduler.crossing import ancestors
 
-_MEANS = {functional.cross_entropy: inspect.signature(functional.cross_entropy)}
-_MEANS[functional.nll_loss] = inspect.signature(functional.nll_loss)  # type: ignore[index]
-_DIVISIONS = ("div", "truediv", "true_divide", "divide")
+_ENTROPIES: dict[Any, Any] = {f: inspect.signature(f) for f in (functional.cross_entropy, functional.nll_loss)}
+_SUMS = ("sum", "count_nonzero")
+Change = Callable[[Any, Any, Any], Tensor]
+"""Runs a reduction, given its function and arguments."""
 
 
-def takes_outputs(loss_fn: Callable[..., Any] | None) -> bool:
-    try:
-        return loss_fn is not None and "outputs" in inspect.signature(loss_fn).parameters
-    except ValueError:  # a builtin
-        return False
-
-
-def _mean_arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any] | None:
-    """Of a cross entropy that is a mean."""
-    if func not in _MEANS:
-        return None
-    bound = _MEANS[func].bind(*args, **kwargs)
+def _entropy_arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    bound = _ENTROPIES[func].bind(*args, **kwargs)
     bound.apply_defaults()
-    return bound.arguments if bound.arguments["reduction"] == "mean" else None
+    return bound.arguments
 
 
-def _is_division(func: Any, args: Any, kwargs: Any, shape: Callable[[Any], Any]) -> bool:
-    """Of one scalar tensor by another."""
-    return op_name(func) in _DIVISIONS and not kwargs and len(args) == 2 and all(shape(x) == () for x in args)
-
-
-def _count(given: dict[str, Any]) -> Tensor:
-    """What the mean divides by."""
-    target, weight = given["target"], given["weight"]
-    counted = target[target != given["ignore_index"]]
-    return torch.tensor(float(len(counted))) if weight is None else weight.to(target.device)[counted].sum()
+def _kind(func: Any, args: Any, kwargs: Any) -> str | None:
+    """ "sum" or "mean", if the op reduces all of a tensor."""
+    if func in _ENTROPIES:
+        return {"none": None}.get(reduction := _entropy_arguments(func, args, kwargs)["reduction"], reduction)
+    if (name := op_name(func)) in (*_SUMS, "mean") and len(args) == 1 and kwargs.keys() <= {"dtype"}:
+        return "mean" if name == "mean" else "sum"
+    return "sum" if name.endswith(("_loss", "_logits")) and kwargs.get("reduction") == "sum" else None
 
 
 class _Values:
@@ -58,7 +46,7 @@ class _Values:
 
     def __init__(self, graph_inputs: list[Node], inputs: Any) -> None:
         tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
-        self.device = tensors[0].device
+        self.device = tensors[0].device if tensors else "cpu"
         self.known: dict[Node, Any] = {node: x.clone() for node, x in zip(graph_inputs, tensors, strict=False)}
 
     def __call__(self, value: Any) -> Any:
@@ -67,6 +55,8 @@ class _Values:
     def _one(self, value: Any) -> Any:
         if not isinstance(value, Node):
             return self.device if isinstance(value, torch.device) else value
+        if not _is_known(value):  # it only lends its shape or its dtype
+            return torch.zeros((), dtype=facts(value).dtype, device=self.device).expand(facts(value).shape or ())
         if value not in self.known:
             function: Any = value.target
             is_given = value.op == "placeholder"
@@ -76,95 +66,147 @@ class _Values:
 
 def _is_known(node: Any) -> bool:
     """Whether the inputs alone decide it."""
-    for each in ancestors([node]) if isinstance(node, Node) else ():
+
+    def is_open(each: Node) -> bool:
         is_absent = each.op == "placeholder" and each.meta["value"].is_meta and not each.meta.get("is_input")
-        if is_absent or each.meta.get("is_output") or facts(each).name.startswith(("rand", "bernoulli", "multinomial")):
-            return False
-    return True
+        return (
+            is_absent or "is_output" in each.meta or facts(each).name.startswith(("rand", "bernoulli", "multinomial"))
+        )
+
+    if isinstance(node, Node) and "is_known" not in node.meta:
+        node.meta["is_known"] = not any(map(is_open, ancestors([node])))
+    return not isinstance(node, Node) or node.meta["is_known"]
 
 
-def _is_sum(node: Any) -> bool:
-    if isinstance(node, Node) and facts(node).name in CASTS:
-        return _is_sum(node.args[0])
-    return isinstance(node, Node) and (facts(node).name in ("sum", "count_nonzero") or node.target in _MEANS)
+class OpaqueCounts(TorchFunctionMode):
+    """In a recording, a count that goes into a Python number is the same at any batch size."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_count = bool(args) and any(args[0] is count for count in self.counts)
+        if is_count and op_name(func) in ("item", "int", "float"):
+            return 7.0 if op_name(func) == "float" else 7
+        result = func(*args, **kwargs or {})
+        if (is_count or op_name(func) in _SUMS) and isinstance(result, Tensor) and not result.ndim:
+            self.counts.append(result)
+        return result
 
 
-class Denominators(NamedTuple):
-    """Each mean and each division of scalars that follows the last layer, in order."""
+def reductions_among(nodes: Sequence[Node]) -> list[Node]:
+    return [node for node in nodes if node.op == "call_function" and _kind(node.target, node.args, node.kwargs)]
+
+
+def _selection(node: Any) -> Node | None:
+    """The mask that chose the values of a tensor."""
+    while isinstance(node, Node) and facts(node).name in POINTWISE and facts(node).inputs:
+        node = facts(node).inputs[0]
+    is_chosen = isinstance(node, Node) and facts(node).name in ("getitem", "masked_select")
+    mask = node.args[1] if is_chosen else None
+    return mask if isinstance(mask, Node) and facts(mask).dtype == torch.bool else None
+
+
+class Reductions(NamedTuple):
+    """Those that follow the last layer, in order, each with what it is to the whole batch."""
 
     inputs: list[Node]
-    nodes: list[Node]
+    roles: list[tuple[Node, str]]
 
     @classmethod
-    def among(cls, nodes: Sequence[Node], graph: fx.Graph) -> "Denominators":
-        def shape(x: Any) -> Any:
-            return facts(x).shape if isinstance(x, Node) else None
+    def of(cls, nodes: Sequence[Node], record: Callable[[int], list[Node]]) -> "Reductions":
+        """`record` gives the ops again for so many times the batch. Comparing two shows what depends on its size."""
+        found, grows, is_rescaled = reductions_among(nodes), dict[Node, bool](), dict[Node, bool]()
+        if any(_kind(node.target, node.args, node.kwargs) == "sum" for node in found):
+            nodes, double = record(1), record(2)
+            if [node.target for node in nodes] != [node.target for node in double]:
+                raise ValueError("The loss takes another path at another batch size, so it has no microbatches.")
+            found = reductions_among(nodes)
+            for one, other in zip(nodes, double, strict=True):
+                grows[one] = [facts(x).shape for x in facts(one).inputs] != [
+                    facts(x).shape for x in facts(other).inputs
+                ]
+                numbers = [[x for x in each.args if isinstance(x, int | float)] for each in (one, other)]
+                is_rescaled[one] = numbers[0] != numbers[1] and facts(one).name in POINTWISE
 
-        calls = [(node, (node.target, node.args, node.kwargs)) for node in nodes]
-        found = [node for node, call in calls if _mean_arguments(*call) or _is_division(*call, shape)]
-        return cls([node for node in graph.nodes if node.meta.get("is_input")], found)
+        def later(node: Node) -> set[Node]:
+            return reach(node.users, lambda each: each.users, grows.__contains__)
 
-    def over(self, microbatches: Sequence[Any]) -> list[Tensor | None]:
-        """The mean microbatch's share of each one's denominator, or None where it cannot be told beforehand."""
-        each = [_Values(self.inputs, microbatch) for microbatch in microbatches] if self.nodes else []
+        # A count that divides a statistic of each expert, say, belongs to a term that each microbatch has for itself.
+        counts = [node for node in found if grows.get(node) and _is_known(node) and node.target not in _ENTROPIES]
+        local = {node for node in counts if any(facts(each).shape and not grows[each] for each in later(node))}
+        divided = set().union(*map(later, local))
 
-        def whole(value: Any) -> Any:
-            if not isinstance(value, Node) or facts(value).name not in POINTWISE | {"maximum", "max"}:
-                return sum(values(value) for values in each) if _is_sum(value) else each[0](value)
-            function: Any = value.target
-            args, kwargs = fx.node.map_aggregate((value.args, value.kwargs), whole)
-            return function(*args, **kwargs)
+        def role(node: Node) -> str:
+            if _kind(node.target, node.args, node.kwargs) == "mean":
+                return "mean"
+            if node in counts:
+                return "local count" if node in local else "count"
+            around = [*later(node), *ancestors([node])]
+            products = {each for each in later(node) if facts(each).name in ("mul", "div", "truediv")}
+            is_averaged = any(is_rescaled.get(each) for each in around) or products & divided
+            return "sum" if grows[node] and not is_averaged else ""
 
-        def total(node: Node) -> Tensor | None:
-            if given := _mean_arguments(node.target, node.args, node.kwargs):
+        inputs = [node for node in found[0].graph.nodes if node.meta.get("is_input")] if found else []
+        return cls(inputs, [(node, role(node)) for node in found])
+
+    def over(self, microbatches: Sequence[Any]) -> list[Change | None]:
+        each = [_Values(self.inputs, microbatch) for microbatch in microbatches] if self.roles else []
+
+        def change(node: Node, role: str) -> Change | None:
+            if role == "count":
+                total: Any = sum(values(node) for values in each)
+                return lambda func, args, kwargs: total.to(args[0].device)
+            if role == "local count":
+                return lambda func, args, kwargs: func(*args, **kwargs).clamp(min=1)
+            if role == "sum":
+                return lambda func, args, kwargs: func(*args, **kwargs) * len(each)
+            if role == "mean" and node.target in _ENTROPIES:
+                given = _entropy_arguments(node.target, node.args, node.kwargs)
                 parts = {key: given[key] for key in ("target", "weight", "ignore_index")}
-                is_known = all(map(_is_known, parts.values())) and not facts(parts["target"]).floating
-                return sum(_count(values(parts)) for values in each) if is_known else None  # type: ignore[return-value]
-            return whole(node.args[1]) if _is_sum(node.args[0]) and _is_known(node.args[1]) else None
+                if all(map(_is_known, parts.values())) and not facts(parts["target"]).floating:
+                    return _mean_over(sum(_counted(**values(parts)) for values in each) / len(each))
+            elif role == "mean" and (mask := _selection(node.args[0])):
+                if not _is_known(mask):
+                    return None
+                return _mean_over(sum(float(values(mask).sum()) for values in each) / len(each))
+            return None
 
-        return [None if (found := total(node)) is None else found.double() / len(each) for node in self.nodes]
-
-
-class _Loss(nn.Module):
-    def __init__(self, loss_fn: Callable[..., Tensor]) -> None:
-        super().__init__()
-        vars(self)["loss_fn"] = loss_fn
-
-    def forward(self, target: Any, output: Tensor, more: dict[str, Any]) -> Tensor:
-        return vars(self)["loss_fn"](output, target, **more)
+        return [change(*pair) for pair in self.roles]
 
 
-def denominators_of(loss_fn: Callable[..., Tensor], output: Tensor, target: Any, more: Any) -> Denominators | None:
-    """Calls `loss_fn` once, on the meta device. None if it does not run there."""
-    try:
-        graph = capture(_Loss(loss_fn), Inputs((target, output, more), {})).graph
-    except Exception:
-        return None
-    found = Denominators.among(list(graph.nodes), graph)
-    for node in found.inputs[sum(isinstance(leaf, Tensor) for leaf in tree_leaves(target)) :]:
-        node.meta["is_output"] = True
-    return found
+def _counted(target: Tensor, weight: Tensor | None, ignore_index: int) -> float:
+    counted = target[target != ignore_index]
+    return len(counted) if weight is None else float(weight.to(target.device)[counted].sum())
+
+
+def _mean_over(count: float) -> Change:
+    def mean(func: Any, args: Any, kwargs: Any) -> Tensor:
+        if func in _ENTROPIES:
+            total = func(**_entropy_arguments(func, args, kwargs) | {"reduction": "sum"})
+        else:
+            total = args[0].sum(**kwargs) / args[0].shape[1:].numel()
+        return total / count if count else total * 0
+
+    return mean
 
 
 class Weighted(TorchFunctionMode):
-    """Puts the whole batch's denominators in place, in turn."""
+    """Makes the changes in turn. `failure` is why there are none."""
 
-    def __init__(self, denominators: Sequence[Tensor | None]) -> None:
+    def __init__(self, changes: Sequence[Change | None], failure: str = "") -> None:
         super().__init__()
-        self.remaining = iter(denominators)
+        self.remaining, self.failure = iter(changes), failure
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if given := _mean_arguments(func, args, kwargs):
-            if (count := next(self.remaining, None)) is not None:
-                total = func(**given | {"reduction": "sum"})
-                return total / float(count) if count else total * 0
-            if not given["target"].is_floating_point() and (given["target"] == given["ignore_index"]).any():
-                raise ValueError(
-                    "The loss ignores some tokens, and they cannot be counted before the model runs. "
-                    'Pass the final targets, or use reduction="sum" and divide by a count of your own.'
-                )
-        elif _is_division(func, args, kwargs, lambda x: getattr(x, "shape", None)):
-            count = next(self.remaining, None)
-            return func(*args) if count is None else args[0] / float(count) if count else args[0] * 0
+        if kind := _kind(func, args, kwargs):
+            if change := next(self.remaining, None):
+                return change(func, args, kwargs)
+            given = _entropy_arguments(func, args, kwargs) if func in _ENTROPIES else None
+            ignores = kind == "mean" and given and (given["target"] == given["ignore_index"]).any()
+            if ignores or (kind == "sum" and self.failure):
+                cause = self.failure or "its targets are not known before the model runs"
+                raise ValueError(f"The loss cannot be weighted by the whole batch's tokens, because {cause}.")
         return func(*args, **kwargs)

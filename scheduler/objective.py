@@ -1,28 +1,65 @@
 """The loss that a pipeline computes: the model's own, or the user's function of its output."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.fx import Node
 
-from mhc_compile.kernels.private_torch import tree_map_only
+from mhc_compile.kernels.private_torch import tree_leaves, tree_map_only, unsafe_view
 from mhc_compile.passes.capture.facts import facts
-from mhc_compile.passes.capture.recorder import main_output, own_loss
+from mhc_compile.passes.capture.inputs import Inputs
+from mhc_compile.passes.capture.recorder import Capture, capture, main_output, own_loss
 from mhc_compile.runtime.sharded import is_dtensor
 from mhc_compile.scheduler import batches
-from mhc_compile.scheduler.layers import Chain
-from mhc_compile.scheduler.losses import Denominators, Weighted, denominators_of, takes_outputs
+from mhc_compile.scheduler.layers import Chain, chain_of
+from mhc_compile.scheduler.losses import OpaqueCounts, Reductions, Weighted
+
+
+def takes_outputs(loss_fn: Callable[..., Any] | None) -> bool:
+    try:
+        return loss_fn is not None and "outputs" in inspect.signature(loss_fn).parameters
+    except ValueError:  # a builtin
+        return False
 
 
 def _scalar(loss: Any) -> Tensor:
-    return (loss.full_tensor() if is_dtensor(loss) else loss).double()
+    if loss.is_meta:
+        raise ValueError("The loss uses a weight that lives on another rank. Use the optimizer's weight decay.")
+    return unsafe_view((loss.full_tensor() if is_dtensor(loss) else loss).double(), loss.shape)
+
+
+def _on_meta(value: Any, batch: int, times: int) -> Any:
+    def grown(x: Tensor) -> Tensor:
+        shape = (batch * times, *x.shape[1:]) if x.shape[:1] == (batch,) else x.shape
+        return torch.empty(shape, dtype=x.dtype, device="meta")
+
+    return tree_map_only(Tensor, grown, value)
+
+
+class _Call(nn.Module):
+    """For recording a function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        vars(self)["function"] = function
+
+    def forward(self, *args: Any) -> Any:
+        with OpaqueCounts():
+            return vars(self)["function"](*args)
+
+
+def _after_the_layers(chain: Chain) -> list[Node]:
+    return [node for node in chain.layers[-1].nodes if facts(node).index >= chain.layers[-1].end]
 
 
 class Objective:
-    def __init__(self, loss_fn: Callable[..., Tensor] | None) -> None:
-        self.loss_fn, self.takes_outputs = loss_fn, takes_outputs(loss_fn)
-        self.recorded: tuple[Any, Denominators | None] = None, None
+    def __init__(self, loss_fn: Callable[..., Tensor] | None, weightless: nn.Module) -> None:
+        self.loss_fn, self.takes_outputs, self.weightless = loss_fn, takes_outputs(loss_fn), weightless
+        self.recorded: tuple[Any, Reductions | str] = None, ""
 
     def check(self, chain: Chain, target: Any) -> None:
         if self.loss_fn is None and (chain.loss is None or target is not None):
@@ -36,29 +73,54 @@ class Objective:
                 "out and pass labels=, or write loss_fn(logits, target, outputs) to get all that the model returns."
             )
 
-    def _more(self, output: Any) -> dict[str, Any]:
-        return {"outputs": output} if self.takes_outputs else {}
+    def _loss(self, target: Any, output: Any) -> Tensor:
+        assert self.loss_fn is not None
+        return self.loss_fn(main_output(output), target, **{"outputs": output} if self.takes_outputs else {})
 
-    def for_batch(self, chain: Chain, microbatches: Sequence[Any]) -> tuple[Any, Callable[[Any, Any], Tensor]]:
-        """The denominators for the model's own code, and the loss of an output and a target.
+    def _reductions(self, chain: Chain, inputs: Inputs, target: Any, training: bool) -> Reductions | str:
+        """Or why `loss_fn` could not be recorded."""
+        batch = batches.size(inputs)
 
-        `microbatches` are those of all replicas. A rank without the last stage passes none.
+        def run(times: int) -> Capture:
+            output = chain.run.output if self.takes_outputs else main_output(chain.run.output)
+            return capture(_Call(self._loss), Inputs(_on_meta((target, output), batch, times), {}))
+
+        def record(times: int) -> list[Node]:
+            if self.loss_fn is None:
+                return _after_the_layers(
+                    chain_of(self.weightless, _on_meta(inputs, batch, times), training, OpaqueCounts)
+                )
+            nodes = list(run(times).graph.nodes)
+            given = [node for node in nodes if node.meta.get("is_input")]
+            for node in given[sum(isinstance(leaf, Tensor) for leaf in tree_leaves(target)) :]:
+                node.meta["is_output"] = True
+            return [node for node in nodes if node.op == "call_function"]
+
+        if self.loss_fn is None:
+            return Reductions.of(_after_the_layers(chain), record)
+        try:
+            return Reductions.of(record(1), record)
+        except Exception as error:
+            return f"loss_fn does not run on the meta device ({type(error).__name__}: {error})"
+
+    def for_batch(self, chain: Chain, microbatches: Sequence[Any], training: bool) -> tuple[Any, Callable[..., Tensor]]:
+        """The changes for the model's own code, and the loss of an output and a target.
+
+        `microbatches` are those of all replicas.
         """
-        loss_fn, last = self.loss_fn, chain.layers[-1]
-        if not microbatches:
-            return None, lambda output, target: output
-        if loss_fn is None:
-            found = Denominators.among([node for node in last.nodes if facts(node).index >= last.end], chain.run.graph)
-            return found.over([inputs for inputs, _ in microbatches]), lambda output, _: _scalar(own_loss(output))
 
-        example = tree_map_only(Tensor, lambda x: torch.empty_like(x, device="meta"), microbatches[0][1])
-        if self.recorded[0] != (key := (id(chain), batches.signature(example))):
-            output = chain.run.output
-            self.recorded = key, denominators_of(loss_fn, main_output(output), example, self._more(output))
-        denominators = self.recorded[1].over([target for _, target in microbatches]) if self.recorded[1] else []
+        @cache
+        def changes() -> tuple[list[Any], str]:
+            key = batches.signature(microbatches[0]), training
+            if self.recorded[0] != key:
+                self.recorded = key, self._reductions(chain, microbatches[0][0], microbatches[0][1], training)
+            if isinstance(found := self.recorded[1], str):
+                return [], found
+            return found.over([pair[self.loss_fn is not None] for pair in microbatches]), ""
 
         def loss(output: Any, target: Any) -> Tensor:
-            with Weighted(denominators):
-                return _scalar(loss_fn(main_output(output), target, **self._more(output)))
+            with Weighted(*changes()):  # only now are the attributes there that loss_fn may read
+                result = self._loss(target, output)
+            return _scalar(result)
 
-        return None, loss
+        return (None, loss) if self.loss_fn else (changes()[0], lambda output, _: _scalar(own_loss(output)))

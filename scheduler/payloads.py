@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from mhc_compile.kernels.private_torch import unsafe_view
 from mhc_compile.passes.capture.facts import facts
 from mhc_compile.runtime.sharded import is_dtensor
 
@@ -50,6 +51,8 @@ class Payload(NamedTuple):
         if [tuple(x.shape) for x in local] != [form.shape for form in (self.streams, *self.carried)]:
             raise ValueError("The shape of a tensor that crosses a cut depends on the data.")
         sent = [local[0].to(self.streams.dtype).contiguous()]
+        if is_dtensor(streams):  # a split backward pass cannot detach a view
+            sent = [unsafe_view(sent[0], sent[0].shape)]
         if carried:
             sent.append(torch.cat([x.flatten().to(self._packed_dtype()) for x in local[1:]]))
         # With everything before it frozen, the engine still wants something to send a gradient to.

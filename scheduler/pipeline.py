@@ -17,11 +17,11 @@ from mhc_compile.passes.convert import convert
 from mhc_compile.runtime.connection import Connection
 from mhc_compile.runtime.options import Options, check_count
 from mhc_compile.runtime.record import records
-from mhc_compile.scheduler import batches, initialising, losses, placement, sharding
+from mhc_compile.scheduler import batches, initialising, placement, sharding
 from mhc_compile.scheduler.copies import Copies
 from mhc_compile.scheduler.layers import Chain
 from mhc_compile.scheduler.meshes import Ranks
-from mhc_compile.scheduler.objective import Objective
+from mhc_compile.scheduler.objective import Objective, takes_outputs
 from mhc_compile.scheduler.payloads import Form, Payload
 from mhc_compile.scheduler.planning import MAX_COUNT, PipelinePlan, Planner
 from mhc_compile.scheduler.stage import Stage, Step
@@ -143,7 +143,8 @@ class Pipeline:
         seeds = [hash((self._seed, self._steps, number)) % 2**63 for number in own]
         self._steps += backward
         is_last = len(self.plan.stages) - 1 in self.stages
-        step = Step(chain.layers, [], parts, seeds, *self._objective.for_batch(chain, everyones if is_last else []))
+        changes, loss_of = self._objective.for_batch(chain, everyones, self.model.training) if is_last else (None, None)
+        step = Step(chain.layers, [], parts, seeds, changes, loss_of)
         payloads, engine = self._engine(step, backward)
         for stage in self.stages.values():
             stage.step = step._replace(payloads=payloads)
@@ -191,11 +192,13 @@ class Pipeline:
             for name in (name for i in stage.layers for name in self._planner.layers[i].buffers):
                 first.setdefault(name, stage.rank)
         rank, state = self._ranks.place("pp"), self.model.state_dict()
-        return {name: value for name, value in state.items() if not value.is_meta and first.get(name, rank) == rank}
+        return {
+            name: value for name, value in state.items() if placement.is_here(value) and first.get(name, rank) == rank
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes this rank's share from a state dict, which may be the whole model's."""
-        present = {name: value for name, value in self.model.state_dict().items() if not value.is_meta}
+        present = {name: value for name, value in self.model.state_dict().items() if placement.is_here(value)}
         names = self.state_dict().keys() | (present.keys() & state.keys())
         self.model.load_state_dict({name: sharding.like(state[name], present[name]) for name in names}, strict=False)
 
@@ -251,9 +254,9 @@ def pipeline(
     if (tp_plan is None and ranks.size("tp") > 1) or (tp_plan is not None and ranks.tensor_mesh is None):
         raise ValueError('tp_plan and a mesh dimension "tp" go together.')
     check_count("microbatches", microbatches, 1, MAX_COUNT)
-    planner = Planner(model, example_inputs, microbatches * ranks.size(*ranks.data), losses.takes_outputs(loss_fn))
+    planner = Planner(model, example_inputs, microbatches * ranks.size(*ranks.data), takes_outputs(loss_fn))
     planner.shards, planner.splits_backward = ranks.size(*ranks.sharded), not compile
-    objective = Objective(loss_fn)
+    objective = Objective(loss_fn, planner.model)
     objective.check(planner.chain, None)
     plan = planner.plan(ranks.size("pp"), microbatches, schedule, **settings)
     if not records(model):

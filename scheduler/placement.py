@@ -28,3 +28,8 @@ def keep_only(model: nn.Module, names: set[str], device: torch.device) -> dict[T
         for table in own_parameters(module), own_buffers(module):
             table.update({key: moved[old] for key, old in table.items() if old is not None})
     return fresh
+
+
+def is_here(value: Any) -> bool:
+    """For a value of a state dict, which may be a module's extra state."""
+    return not getattr(value, "is_meta", False)

@@ -35,7 +35,7 @@ from mhc_compile.runtime.training import routing_parameters
 from mhc_compile.scheduler import compiling
 from mhc_compile.scheduler.crossing import Carried
 from mhc_compile.scheduler.layers import Layer
-from mhc_compile.scheduler.losses import Weighted
+from mhc_compile.scheduler.losses import Change, Weighted
 from mhc_compile.scheduler.payloads import Payload
 
 
@@ -87,7 +87,8 @@ def _handed_out(model: nn.Module, entry: str, carried: list[tuple[Carried, Tenso
     for each, value in carried:
         for path, key, structure in each.outlets:
             if isinstance(key, str):
-                vars(model.get_submodule(path))[key] = value
+                holder = model.get_submodule(path)
+                vars(vars(holder)["inner"] if isinstance(holder, _Gate) else holder)[key] = value
             else:
                 outputs[path, structure][key] = value
     for (path, structure), leaves in outputs.items():
@@ -152,10 +153,10 @@ class Step(NamedTuple):
     microbatches: list[tuple[Inputs, Any]]
     seeds: list[int]
     """One for each microbatch, the same in every stage."""
-    denominators: list[Tensor | None] | None
+    changes: list[Change | None] | None
     """For the model's own loss."""
-    loss: Callable[[Any, Any], Tensor]
-    """Of the model's output and the target."""
+    loss: Any
+    """In the last stage, a function of the model's output and the target."""
 
 
 class Stage(nn.Module):
@@ -276,8 +277,8 @@ class Stage(nn.Module):
             return handler(inner, *args, **kwargs)
 
         def leave() -> None:
-            if step.denominators is not None and not in_backward():
-                after_last.enter_context(Weighted(step.denominators))
+            if step.changes is not None and not in_backward():
+                after_last.enter_context(Weighted(step.changes))
 
         def after_last_read(connection: Connection, args: Any, output: tuple[Tensor, Skip]) -> None:
             skip = output[1]
@@ -321,7 +322,7 @@ class Stage(nn.Module):
         result, sent_along = self.run(int(number), streams, carried)
         if self.span.stop < len(self.step.layers):
             return self.step.payloads[self.index].pack(result, sent_along)
-        if self.step.denominators is not None and not number and result.requires_grad:
+        if self.step.changes is not None and not number and result.requires_grad:
             self._check_used(result, carried)
         return result
 

@@ -149,10 +149,10 @@ def _stream_gradients(f: Frame, tile: Tile, given: dict[str, Any], du: Any, dz: 
         rows = [factors + t * size for t in ts]
         for column, mask in ir.columns(f.width):
             sums = [[Variable() for _ in range(n)] for _ in ts]
-            for k in ir.loop(0, logits) if phi else ():
-                weights = [phi.load(k * f.body + f.width * j + column, mask) for j in range(n)]
+            for logit in ir.loop(0, logits) if phi else ():
+                weights = [phi.load(logit * f.body + f.width * j + column, mask) for j in range(n)]
                 for row, own_sums in zip(rows, sums, strict=True):
-                    factor = row.one(k + len(names))
+                    factor = row.one(logit + len(names))
                     for total, weight in zip(own_sums, weights, strict=True):
                         total.add(factor, weight)
             for t, row, own_sums in zip(ts, rows, sums, strict=True):

@@ -53,7 +53,7 @@ def _group_size(tokens: int, has_sums: bool) -> int:
 
 def run(name: str, spec: Spec, settings: Settings, tokens: int, width: int, tensors: Any, sums: int = 0) -> None:
     """`tensors` are contiguous, or None. `sums` is how many floats each group adds up."""
-    key = name, settings, *[x if x is None else x.dtype for x in tensors]
+    key: Any = name, settings, *[x if x is None else x.dtype for x in tensors]
     function = _functions.get(key)
     if function is None:
         kernel = build.Kernel(name, replace(spec, kernels="auto", group=1), settings.norm, settings.norm_eps, key[2:])

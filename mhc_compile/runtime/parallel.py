@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from collections.abc import Iterable
 from functools import wraps
 from typing import Any
 
@@ -15,6 +16,7 @@ from mhc_compile.runtime.routing import Routing
 from mhc_compile.runtime.sharded import is_dtensor
 from mhc_compile.runtime.sites import sites_of
 
+_DECIDED_AT = "split_tokens_at"
 _LAYOUTS = ("sequence_sharding", "input_layouts", "input_kwarg_layouts", "output_layouts", "desired_output_layouts")
 
 
@@ -39,7 +41,8 @@ def replicate_routing(module: nn.Module, mesh: Any, split_tokens: bool) -> None:
     """
     for routing in _routing(module):
         _replicate(routing, mesh)
-        routing.split_tokens, routing.is_checked = split_tokens, False
+        if vars(routing).get(_DECIDED_AT, 0) % 1 == 0:  # not a collapse after a block that gathers or splits the trunk
+            routing.split_tokens, routing.is_checked = split_tokens, False
 
 
 def _splits_tokens(style: Any, module: nn.Module, width: int) -> bool:
@@ -57,18 +60,35 @@ def _follow(chain: list[nn.Module], mesh: Any, style: Any) -> None:
     scope = next((module for module in chain if _routing(module)), None)
     for routing in _routing(scope) if scope else ():
         _replicate(routing, mesh)
+    if sites := [
+        m for m in chain[0].modules() if isinstance(m, Connection)
+    ]:  # a style on a whole block moves the trunk
+        for name, place in (
+            ("desired_input_layouts", sites[0].index - 0.5),
+            ("desired_output_layouts", sites[-1].index + 0.5),
+        ):
+            for layout in tree_leaves(getattr(style, name, None) or ())[:1] if chain[0] is not sites[0] else ():
+                _note_for_collapse(references_of(chain[0]).values(), place, getattr(layout, "dim", None) in (0, 1))
     for holder in chain[1:]:
         own = [child for child in holder.children() if isinstance(child, Routing | Connections)]
         found = [
             m for child in (*own, *references_of(holder).values()) for m in child.modules() if isinstance(m, Routing)
         ]
-        if any(isinstance(m, Connection) for m in found):
+        if sites := [m for m in found if isinstance(m, Connection)]:
             for routing in found:
                 _replicate(routing, mesh)
             if _splits_tokens(style, chain[0], found[0].width):
-                for routing in found:
-                    routing.split_tokens, routing.is_checked = True, False
+                for site in sites:
+                    site.split_tokens, site.is_checked = True, False
+                _note_for_collapse(set(found) - set(sites), max(site.index for site in sites), True)
             break
+
+
+def _note_for_collapse(stacks: Iterable[Routing], place: float, is_split: bool) -> None:
+    """The collapse gets the trunk as it is at the last place of which the plan says anything."""
+    for streams in stacks:
+        if place >= vars(streams).get(_DECIDED_AT, -1):
+            vars(streams).update({_DECIDED_AT: place, "split_tokens": is_split})
 
 
 def install() -> None:

@@ -5,6 +5,7 @@ import re
 import sys
 import weakref
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -247,7 +248,9 @@ def own_loss(output: Any) -> Tensor | None:
     return named if isinstance(named, Tensor) else scalars[0] if len(scalars) == 1 else None
 
 
-def capture(model: nn.Module, inputs: Inputs, training: bool = False, watch: Iterable[nn.Module] = ()) -> Capture:
+def capture(
+    model: nn.Module, inputs: Inputs, training: bool = False, watch: Iterable[nn.Module] = (), mode: Any = nullcontext
+) -> Capture:
     recorder, copies = _Recorder(model, sys._getframe()), inputs.copy()
     for original, copy in zip(tree_leaves(inputs), tree_leaves(copies), strict=True):
         if isinstance(copy, Tensor):
@@ -256,7 +259,8 @@ def capture(model: nn.Module, inputs: Inputs, training: bool = False, watch: Ite
         for module in watch:
             module.register_forward_pre_hook(recorder.enter, with_kwargs=True)
             module.register_forward_hook(recorder.leave)
-        output = model(*copies.args, **copies.kwargs)
+        with mode():
+            output = model(*copies.args, **copies.kwargs)
     recorder.add_raw_kernel()
     recorder.stack.close(0, recorder.count)
     recorder.add(

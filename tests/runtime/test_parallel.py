@@ -12,7 +12,13 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.debug import CommDebugMode
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleOutput,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 
 import mhc_compile as mhc
 from tests.helpers import assert_same, randomise
@@ -94,6 +100,13 @@ def plans_in_pieces():
     assert_gradients(model.named_parameters(), reference, 1e-4)
 
 
+def gathered_before_the_collapse():
+    reference, plan = decoder("llama", collapse="learned"), sequence_plan("llama")
+    del plan["model.norm"], plan["lm_head"]
+    plan = {"model.layers.1": PrepareModuleOutput(output_layouts=Shard(1), desired_output_layouts=Replicate())} | plan
+    check(parallelize_module(copy.deepcopy(reference), init_device_mesh("cpu", (2,)), plan), reference)
+
+
 def compiled():
     for local in True, False:
         model, reference, _ = small("by block", local)
@@ -101,7 +114,9 @@ def compiled():
         assert_gradients(model.named_parameters(), reference, 1e-4)
 
 
-@pytest.mark.parametrize("scenario", [plans_in_pieces, pytest.param(compiled, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "scenario", [plans_in_pieces, gathered_before_the_collapse, pytest.param(compiled, marks=pytest.mark.slow)]
+)
 def test_on_two_ranks(scenario):
     on_ranks(2, scenario)
 

@@ -44,6 +44,39 @@ def selected(logits, target):
     return F.cross_entropy(logits[target > 3], target[target > 3], weight=torch.linspace(1, 2, 32).double())
 
 
+def summed(logits, target):
+    return F.cross_entropy(logits.mT, target, reduction="sum")
+
+
+def each_token(logits, target):
+    return F.cross_entropy(logits.mT, target, reduction="none")
+
+
+SPELLINGS = [
+    summed,
+    lambda y, t: 0.5 * summed(y, t) / (t != -100).sum(),
+    lambda y, t: (summed(y[:, :3], t[:, :3]) + summed(y[:, 3:], t[:, 3:])) / (t != -100).type_as(y).sum(),
+    lambda y, t: summed(y, t) / (t != -100).sum().item(),
+    lambda y, t: summed(y, t) / int((t != -100).sum()) + y.square().sum() / y.numel(),
+    lambda y, t: summed(y, t) / 48,
+    lambda y, t: each_token(y, t)[t != -100].mean(),
+    lambda y, t: (each_token(y, t) * ((t != -100) / (t != -100).sum())).sum(),
+    lambda y, t: cross_entropy(y, t) + (y.logsumexp(-1) * (t > 0)).sum() / (t > 0).sum().clamp(min=1),
+]
+
+
+def spellings():
+    for loss_fn in SPELLINGS:
+        torch.manual_seed(0)
+        want = lambda model, loss_fn=loss_fn: loss_fn(model(IDS), LABELS)  # noqa: E731
+        check(randomise(mhc.transform(Net(layers=2).double())), {"ids": IDS}, want, target=LABELS, loss_fn=loss_fn)
+    inputs = {"input_ids": IDS, "labels": LABELS, "num_items_in_batch": 50}
+    check(decoder("llama"), inputs, lambda model: model(**inputs).loss)
+    inputs = {"input_ids": IDS, "labels": LABELS, "attention_mask": (LABELS != -100).long()}
+    pipe = mhc.pipeline(decoder("mixtral", config={"attn_implementation": "sdpa"}), inputs, "1f1b", 4)
+    assert pipe.step(**inputs).isfinite() and all(p.grad.isfinite().all() for p in pipe.parameters())
+
+
 def ignored_tokens():
     inputs = {"input_ids": IDS, "labels": LABELS}
     check(decoder("llama", 4), inputs, lambda model: model(**inputs).loss, "zbv")
@@ -110,6 +143,14 @@ class WithExtras(Net):
         return cross_entropy(self.head(x), ids) + total
 
 
+class OnlyLogits(Net):
+    def forward(self, ids):
+        x = self.embed(ids)
+        for block in self.blocks:
+            x, _ = block(x)
+        return self.head(x)
+
+
 def own_auxiliary_losses():
     for Balanced.way in "returned", "attribute", "gradient", "list":
         torch.manual_seed(0)
@@ -119,6 +160,13 @@ def own_auxiliary_losses():
                 mhc.pipeline(model, (IDS,), "1f1b", 4)
         else:
             check(model, {"ids": IDS}, lambda model: model(IDS), "dualpipev")
+    Balanced.way = "attribute"
+    model = randomise(mhc.transform(OnlyLogits(Balanced, 4).double()))
+
+    def loss_fn(logits, target, model=model):
+        return cross_entropy(logits, target) + sum(block.extra for block in model.blocks)
+
+    check(model, {"ids": IDS}, lambda model: loss_fn(model(IDS), LABELS, model), target=LABELS, loss_fn=loss_fn)
 
 
 class Shuffled(Net):
@@ -162,6 +210,6 @@ def random_draws():
     assert len({str(mask.tolist()) for masks in everyones for mask in masks}) == 16
 
 
-@pytest.mark.parametrize("scenario", [ignored_tokens, experts, own_auxiliary_losses, random_draws])
+@pytest.mark.parametrize("scenario", [spellings, ignored_tokens, experts, own_auxiliary_losses, random_draws])
 def test_on_two_ranks(scenario):
     on_ranks(2, scenario)

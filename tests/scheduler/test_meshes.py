@@ -49,8 +49,8 @@ def together(name, sizes, schedule, folder, local=True, compile=False):
 @pytest.mark.parametrize(
     ("name", "sizes", "schedule", "local"),
     [
-        ("llama", {"pp": 2, "tp": 2}, "zbv", True),
-        ("mixtral", {"pp": 2, "tp": 2}, "1f1b", False),
+        ("llama", {"pp": 2, "tp": 2}, "zbv", False),
+        ("mixtral", {"pp": 2, "tp": 2}, "1f1b", True),
         ("llama", {"fsdp": 2, "pp": 2}, "dualpipev", True),
         ("mixtral", {"pp": 2, "fsdp": 2}, "interleaved", True),
         ("llama", {"pp": 2, "fsdp": 2, "tp": 2}, "1f1b", True),

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 import mhc_compile as mhc
 from tests import zoo
@@ -62,6 +63,12 @@ class Normalised(Block):
         super().__init__()
         self.a = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(6))
 
+    def get_extra_state(self):
+        return {"note": 1}
+
+    def set_extra_state(self, state):
+        assert state == {"note": 1}
+
 
 def saving(folder):
     pipe = pipeline(mhc.transform(Net(Normalised, 4), (IDS,)))
@@ -88,6 +95,18 @@ def test_from_the_meta_device():
 def test_saving(tmp_path):
     tmp_path.chmod(0o700)
     on_ranks(2, saving, tmp_path)
+
+
+def unused_weight():
+    model = Net()
+    model.spare = nn.Linear(2, 2)
+    pipe = pipeline(model, mesh=init_device_mesh("cpu", (2, 1), mesh_dim_names=("fsdp", "pp")))
+    pipe.step(IDS, target=IDS)
+    assert model.spare.weight.grad is None and model.head.weight.grad is not None
+
+
+def test_a_weight_that_no_replica_uses_has_no_gradient():
+    on_ranks(2, unused_weight)
 
 
 def ending(store):
