@@ -48,7 +48,7 @@ def token():
 
 def example():
     """A step of `examples/train.py`, with AdamW."""
-    tokens = torch.randint(256, (16, 128))
+    tokens = torch.randint(256, (16, 64))
 
     def stepper(model, backend):
         optimizer = torch.optim.AdamW(mhc.param_groups(model))

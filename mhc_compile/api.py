@@ -11,7 +11,6 @@ from torch import nn
 
 from mhc_compile.integrations import peft_adapters
 from mhc_compile.integrations.transformers_saving import mark_for_saving
-from mhc_compile.kernels.triton import survey
 from mhc_compile.passes.capture.inputs import Inputs
 from mhc_compile.passes.convert import convert
 from mhc_compile.runtime.connection import Connection
@@ -35,7 +34,7 @@ def transform(model: Model, example_inputs: Any = None, **options: Any) -> Model
         dynamic: False drops the part of the coefficients that depends on the token.
         sinkhorn_iters: 20 by default.
         collapse: how a stack ends: "mean", "sum" or "learned".
-        kernels: "auto" (Triton on a GPU, PyTorch elsewhere), "triton" or "torch".
+        kernels: "auto" (generated kernels on a GPU or a CPU, PyTorch elsewhere), "triton", "cpu" or "torch".
         recompute: "auto", the number of sites that share one saved copy of the streams, or False.
         stream_dtype: the streams' dtype, such as `torch.bfloat16` under autocast. By default the trunk's own.
         layers: a range, slice or list of the layers to convert.
@@ -84,6 +83,8 @@ def pipeline(model: nn.Module, example_inputs: Any, *args: Any, **kwargs: Any) -
 
 def emit_kernels(model: nn.Module, folder: str | Path, dtype: torch.dtype = torch.bfloat16) -> list[Path]:
     """Writes the Triton source that a converted model runs on Hopper, eagerly and fused with an RMSNorm."""
+    from mhc_compile.kernels.triton import survey
+
     kinds = dict.fromkeys(
         (m.spec, m.width) for m in model.modules() if isinstance(m, Connection) and m.spec.streams > 1
     )

@@ -33,7 +33,7 @@ def _belongs_to_converted_model(inputs: list[Any]) -> bool:
 
 
 def compile_fused(graph: fx.GraphModule, inputs: list[Any], mode: str | None = None, options: Any = None) -> Any:
-    fused = fuse(graph)
+    fused = fuse(graph, inputs)
     logger.info("fused %d boundaries and %d norms", *fused)
     return inductor(graph, inputs, mode, options)
 

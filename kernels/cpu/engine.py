@@ -15,6 +15,11 @@ def _sizes(settings: Settings, x: Tensor) -> tuple[Spec, int, int]:
     return spec, x.numel() // row, (row - spec.tail) // spec.streams
 
 
+def _fits(x: Tensor | None, size: int) -> bool:
+    """A kernel reads whatever it is pointed to."""
+    return x is None or (x.is_cpu and x.numel() == size and x.data_ptr() != 0)
+
+
 def _like(x: Tensor | None) -> Any:
     return x if x is None else fresh(x)
 
@@ -22,6 +27,8 @@ def _like(x: Tensor | None) -> Any:
 def write_forward(settings: Settings, x: Tensor, ys: list[Tensor], hs: list[Tensor]) -> list[Tensor]:
     (spec, tokens, width), results = _sizes(settings, x), [x.contiguous()]
     for y, h in zip(ys, hs, strict=True):
+        if not _fits(y, tokens * width) or not _fits(h, tokens * spec.coefficients):
+            raise ValueError(f"The branch's output does not fit {tokens} tokens of width {width} on the CPU.")
         results.append(fresh(x))
         launch.run("forward.write", spec, settings, tokens, width, (results[-2], dense(y), dense(h), results[-1]))
     return results[1:]
@@ -30,6 +37,8 @@ def write_forward(settings: Settings, x: Tensor, ys: list[Tensor], hs: list[Tens
 def read_forward(settings: Settings, inputs: Read[Tensor]) -> Opened[Tensor]:
     spec, tokens, width = _sizes(settings, inputs.x)
     given, bias = [x if x is None else x.contiguous() for x in inputs], inputs.bias
+    if not _fits(bias, spec.logits) or not _fits(inputs.phi, spec.logits * spec.streams * width):
+        raise ValueError(f"The routing does not fit streams of width {width} on the CPU.")
     new = None if inputs.y_before is None else _like(given[0])
     u = fresh(inputs.x, (*inputs.x.shape[:-1], width), settings.dtype)
     h, z = (

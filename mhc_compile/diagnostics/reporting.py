@@ -12,6 +12,7 @@ from torch import nn
 from mhc_compile.kernels import engine
 from mhc_compile.runtime.connection import Connection
 from mhc_compile.runtime.display import format_table, printable
+from mhc_compile.runtime.fusion_notes import Fusion, by_bias
 from mhc_compile.runtime.groups import kept_bytes
 from mhc_compile.runtime.options import Options
 from mhc_compile.runtime.record import LeftAlone, records
@@ -27,6 +28,8 @@ class ReportedSite(LiveSite):
     """Predicted: what it keeps for the backward pass, per token, beyond what the plain model keeps."""
     kernels: str = ""
     """What runs it where the model now is: its kernels, or PyTorch and the reason."""
+    fusion: Fusion | None = None
+    """Once the backend has compiled it: why it was not fused with the write before it, and with its norm."""
 
     @property
     def source(self) -> str:
@@ -75,12 +78,27 @@ class Report:
             f"{self.parameters:,} new parameters.",
             f"{len(self.groups)} recompute groups; predicted {self.predicted_bytes():,} more bytes kept a token.",
             *(f"Kernels: {kernels}." for kernels in dict.fromkeys(site.kernels for site in self.sites)),
+            *_fusion_lines(self.sites),
             *(f"Checked {check}." for check in self.checks),
             *(f"Left alone: {_place(entry)}: {entry.reason}." for entry in self.left_alone),
         ]
         return "\n".join(
             [format_table(headings, _folded(rows) if len(rows) > _MOST_ROWS else rows), *map(printable, lines)]
         )
+
+
+def _fusion_lines(sites: list[ReportedSite]) -> list[str]:
+    compiled = {number: site.fusion for number, site in enumerate(sites) if site.fusion}
+    numbers: dict[tuple[str, str], list[int]] = {}
+    for number, fusion in compiled.items():
+        for what, reason in fusion._asdict().items():
+            numbers.setdefault((what, reason), []).append(number)
+    fused = [len(numbers.pop((what, ""), ())) for what in Fusion._fields]
+    lines = [f"Of {len(compiled)} compiled sites, {fused[0]} are fused with the last write and {fused[1]} with a norm."]
+    lines += [
+        f"No fused {what} at site {', '.join(map(str, at))}: {why}." for (what, why), at in sorted(numbers.items())
+    ]
+    return lines if compiled else []
 
 
 def _folded(rows: list[Any]) -> list[Any]:
@@ -133,7 +151,10 @@ def report(model: nn.Module) -> Report:
         own = next(dtypes[path] for path in reversed(dtypes) if not path or site.name.startswith(f"{path}."))
         dtype, starts_group = site.connection.options.stream_dtype or own, not sites or sites[-1].group != site.group
         kept = kept_bytes(site.connection, starts_group, dtype.itemsize)
-        sites.append(ReportedSite(**vars(site), kept_bytes=kept, kernels=_kernels(site.connection, dtype)))
+        fusion = None if site.connection.bias is None else by_bias.get(site.connection.bias)
+        sites.append(
+            ReportedSite(**vars(site), kept_bytes=kept, kernels=_kernels(site.connection, dtype), fusion=fusion)
+        )
     left_alone = [entry for record in found.values() for entry in record.left_alone]
     added = sum(parameter.numel() for _, parameter in routing_parameters(model))
     return Report(

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
-import networkx as nx
 from torch import fx
 from torch.fx import Node
 
@@ -53,6 +52,8 @@ class Detector:
     def disjoint_chains(self, candidates: list[Site]) -> list[Stack]:
         """Takes the longest chain, drops what overlaps it, and repeats."""
         by_out = {site.out: site for site in candidates}
+        import networkx as nx  # slow to import
+
         links: Any = nx.DiGraph()
         links.add_nodes_from(candidates)
         links.add_edges_from((before, site) for site in candidates if (before := _predecessor(site, by_out)))

@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,8 @@ from mhc_compile.kernels import site
 from mhc_compile.kernels.engine import engine_for
 from mhc_compile.kernels.spec import decode
 from mhc_compile.passes.capture.facts import CASTS, POINTWISE, RESHAPES, op_name
-from mhc_compile.passes.fusion.norms import find_norm, value_of
+from mhc_compile.passes.fusion.norms import FoundNorm, find_norms, value_of
+from mhc_compile.runtime.fusion_notes import Fusion, by_bias
 
 READ, WRITE, BOUNDARY = torch.ops.mhc.read.default, torch.ops.mhc.write.default, torch.ops.mhc.boundary.default
 _MOVABLE = POINTWISE | RESHAPES | {"getitem", "eye", "detach"}
@@ -76,24 +78,44 @@ def _has_private_links(write: Any) -> bool:
     return all(link.users.keys() <= {write} for link in links)
 
 
-def fuse_norm(read: Node) -> bool:
+def _affine(u: Node, norm: FoundNorm) -> Node:
+    """What is left of a norm that shares its normalised value with others."""
+    result, value = norm.nodes[-1], u
+    with u.graph.inserting_before(result):
+        for operation, operand in (operator.mul, norm.weight), (operator.add, norm.bias):
+            value = value if operand is None else u.graph.call_function(operation, (value, operand))
+        value = u.graph.call_method("to", (value, value_of(result).dtype), {"copy": True})
+    value.meta = result.meta
+    return value
+
+
+def fuse_norm(read: Node) -> str:
+    """Returns why not, or an empty string."""
     given, u = _arguments(read), _output(read, 0)
     x, spec = value_of(given["x"]), decode(given["text"])
-    if u is None or given["norm_kind"] or not engine_for(spec.text, x).fuses_norm(spec, spec.width(x)):
-        return False
-    norm = find_norm(u)
-    if norm is None or value_of(norm.nodes[-1]).shape != value_of(u).shape:
-        return False
-    result = norm.nodes[-1]
-    if any(map(_has_effects, _span(read, result.next))) or not _hoist([norm.weight, norm.bias], read):
-        return False
-    given |= dict(norm_kind=norm.kind, norm_eps=norm.eps, norm_weight=norm.weight, norm_bias=norm.bias)
-    read.args, read.kwargs = tuple((given | {"dtype": value_of(result).dtype}).values()), {}
-    u.meta = result.meta
-    result.replace_all_uses_with(u)
-    for node in reversed(norm.nodes):
-        read.graph.erase_node(node)
-    return True
+    if not engine_for(spec.text, x).fuses_norm(spec, spec.width(x)):
+        return "the streams are too wide for one kernel"
+    norms = [] if u is None or given["norm_kind"] else find_norms(u)
+    if u is None or not norms or any(value_of(norm.nodes[-1]).shape != value_of(u).shape for norm in norms):
+        return "the branch's input goes to something other than an RMSNorm or LayerNorm"
+    if len({(norm.kind, norm.eps) for norm in norms}) > 1:
+        return "the branch's norms differ"
+    is_shared, result = len(norms) > 1, norms[-1].nodes[-1]
+    weight, bias = (None, None) if is_shared else (norms[0].weight, norms[0].bias)
+    between = _span(read, result.next)
+    if any(_has_effects(node) and (not is_shared or u in node.all_input_nodes) for node in between):
+        return "an op before the norm works in place or changes a mode"
+    if not _hoist([weight, bias], read):
+        return "the norm's weights are computed after the read"
+    dtype = value_of(u if is_shared else result).dtype
+    given |= dict(norm_kind=norms[0].kind, norm_eps=norms[0].eps, norm_weight=weight, norm_bias=bias, dtype=dtype)
+    read.args, read.kwargs = tuple(given.values()), {}
+    u.meta = u.meta if is_shared else result.meta
+    for norm in norms:
+        norm.nodes[-1].replace_all_uses_with(_affine(u, norm) if is_shared else u)
+        for node in reversed(norm.nodes):
+            read.graph.erase_node(node)
+    return ""
 
 
 def _is_idle(node: Any) -> bool:
@@ -111,19 +133,48 @@ def _is_idle(node: Any) -> bool:
     )
 
 
-def fuse_boundary(read: Node) -> bool:
+def _factor(node: Any) -> float | None:
+    """The number by which the node multiplies the tensor among its arguments."""
+    if not isinstance(node, Node) or len(node.args) != 2 or node.kwargs or _has_effects(node):
+        return None
+    name, numbers = op_name(node.target), [arg for arg in node.args if isinstance(arg, int | float)]
+    if len(numbers) == 1 and name == "mul":
+        return numbers[0]
+    return 1 / numbers[0] if numbers == [node.args[1]] and numbers[0] and name in ("div", "truediv") else None
+
+
+def fuse_boundary(read: Node) -> str:
+    """Returns why not, or an empty string. A constant factor on the trunk moves into the write's coefficients."""
     aliases: list[Any] = [read.args[0]]
-    while _is_idle(aliases[-1]):
-        aliases.append(aliases[-1].args[0])
+    scale: float = 1
+    while _is_idle(aliases[-1]) or (_factor(aliases[-1]) is not None and not decode(str(read.args[4])).tail):
+        scale *= 1 if (factor := _factor(aliases[-1])) is None else factor
+        aliases.append(next(arg for arg in aliases[-1].args if isinstance(arg, Node)))
     write = aliases.pop()
-    if write.target is not WRITE or write.args[3] is None or write.args[5] != read.args[4]:
-        return False
-    if any(map(_has_effects, _span(write, read))) or not _hoist(read.args[1:], write):
-        return False
-    graph = read.graph
+    if write.target is not WRITE:
+        is_first = write.op == "placeholder" or not any(
+            node.target in (WRITE, BOUNDARY) for node in read.graph.nodes if node < read
+        )
+        return (
+            "it is the first site of its graph"
+            if is_first
+            else f"`{op_name(write.target)}` makes the streams that it reads"
+        )
+    if write.args[3] is None or write.args[5] != read.args[4]:
+        return "the site before it has other options, or changes its skip"
+    if scale != 1 and any(len(node.users) > 1 for node in (*aliases[1:], write)):
+        return "the trunk is used both before and after it is scaled"
+    if any(map(_has_effects, _span(write, read))):
+        return "an op between the two sites works in place or changes a mode"
+    if not _hoist(read.args[1:], write):
+        return "its parameters are computed after the write"
+    graph, (x, y, h, g_link, y_link) = read.graph, write.args[:5]
     with graph.inserting_before(write):
+        if scale != 1:  # the link has no values: its product only scales the gradient on the way back
+            h, g_link = (graph.call_function(operator.mul, (node, scale)) for node in (h, g_link))
+        own = [*_arguments(read).values()][1:]
         boundary = graph.call_function(
-            BOUNDARY, (*write.args[:5], *[*_arguments(read).values()][1:], _has_private_links(write))
+            BOUNDARY, (x, y, h, g_link, y_link, *own, scale == 1 and _has_private_links(write))
         )
         streams = graph.call_function(operator.getitem, (boundary, 0))
     streams.meta = write.meta
@@ -136,15 +187,20 @@ def fuse_boundary(read: Node) -> bool:
     for old in (*aliases, write):
         old.replace_all_uses_with(streams)
         graph.erase_node(old)
-    return True
+    return ""
 
 
-def fuse(module: fx.GraphModule) -> Fused:
-    """Rewrites the graph, and those inside it, in place."""
-    boundaries = norms = 0
+def fuse(module: fx.GraphModule, inputs: Sequence[Any] = ()) -> Fused:
+    """Rewrites the graph, and those inside it, in place. Given the graph's `inputs`, it leaves notes for the report."""
+    given = dict(zip((id(value_of(node)) for node in module.graph.find_nodes(op="placeholder")), inputs, strict=False))
+    outcomes = []
     for part in [part for part in module.modules() if isinstance(part, fx.GraphModule)]:
         for read in part.graph.find_nodes(op="call_function", target=READ):
-            norms += fuse_norm(read)
-            boundaries += fuse_boundary(read)
+            bias, norm = read.args[2], fuse_norm(read)
+            outcomes.append(Fusion(fuse_boundary(read), norm))
+            while id(value_of(bias)) not in given and bias.all_input_nodes:  # such as a DTensor's local part
+                bias = bias.all_input_nodes[0]
+            if isinstance(parameter := given.get(id(value_of(bias))), Tensor):
+                by_bias[parameter] = outcomes[-1]
         part.recompile()
-    return Fused(boundaries, norms)
+    return Fused(sum(not each.boundary for each in outcomes), sum(not each.norm for each in outcomes))

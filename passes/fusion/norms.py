@@ -134,10 +134,24 @@ class _Evaluator:
         return None
 
 
-def find_norm(u: Node) -> FoundNorm | None:
-    """The longest run of ops that is a norm of `u`, if nothing else uses `u` or a value on the way."""
+def find_norms(u: Node) -> list[FoundNorm]:
+    """The norms of `u`, such as the two of a parallel block. Empty unless they are all that uses it."""
+    users, found = sorted(u.users), []
+    while users:
+        attempts = ((count, _find_norm(u, users[:count])) for count in range(len(users), 0, -1))
+        count, norm = next(
+            (pair for pair in attempts if pair[1] and set(users[: pair[0]]) <= set(pair[1].nodes)), (0, None)
+        )
+        if norm is None or not set(norm.nodes).isdisjoint(users[count:]):
+            return []
+        users, found = users[count:], [*found, norm]
+    return found
+
+
+def _find_norm(u: Node, users: list[Node]) -> FoundNorm | None:
+    """The longest run of ops from `users` on that is a norm of `u`, if nothing else uses a value on the way."""
     evaluator, nodes, best = _Evaluator(u), list[Node](), None
-    waiting = set(u.users)
+    waiting = set(users)
     while waiting and len(nodes) < _MOST_OPS:
         node = min(waiting)
         expr = evaluator.evaluate(node) if node.op in ("call_function", "call_method") else None

@@ -8,7 +8,8 @@ from mhc_compile.passes.capture.recorder import main_output, output_tensors
 from mhc_compile.passes.fusion.fuse import fuse
 from tests import oracle
 from tests.helpers import DEVICE, assert_same, build, converted, gradients, llama, randomise
-from tests.zoo import Block, LanguageModel, MoEBlock, tokens
+from tests.passes.small import IDS, Net
+from tests.zoo import ZOO, Block, LanguageModel, MoEBlock, tokens
 
 
 @pytest.fixture(autouse=True)
@@ -45,13 +46,43 @@ def test_all_15_inner_boundaries_of_an_8_layer_llama_fuse():
         ("gpt2", (3, 4)),
         ("gemma2", (3, 4)),
         ("bert", (0, 0)),
-        ("gpt_neox", (1, 0)),
+        ("gpt_neox", (1, 2)),
         ("opt", (0, 4)),
         ("toy_deepnorm", (0, 0)),
     ],
 )
 def test_other_layouts_stay_right(name, counts):
     assert fused_like_eager(converted(name), tokens(), fullgraph=True) == [counts]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_swin_fuses_inside_its_stages(training):
+    assert fused_like_eager(converted("swin").train(training), ZOO["swin"].inputs()) == [(6, 8)]
+
+
+class Rescaled(Net):
+    def forward(self, ids):
+        x = self.embed(ids)
+        for block in self.blocks:
+            x = 1.5 * block(x) / 2
+            if self.clamps:
+                x = x.clamp(-1, 1)
+        return self.head(x)
+
+
+@pytest.mark.parametrize("recompute", [False, 4])
+def test_a_factor_between_blocks_moves_into_the_write(recompute):
+    Rescaled.clamps = False
+    assert fused_like_eager(randomise(mhc.transform(Rescaled(), recompute=recompute)), {"ids": IDS}) == [(5, 6)]
+
+
+def test_the_report_says_what_was_not_fused_and_why():
+    Rescaled.clamps, model = True, Rescaled()
+    assert "fused" not in str(mhc.report(mhc.transform(model)))
+    torch.compile(model, backend=lambda graph, inputs: fuse(graph, inputs) and graph)(IDS)
+    text = str(mhc.report(model))
+    assert "Of 6 compiled sites, 3 are fused with the last write and 6 with a norm." in text
+    assert "at site 0: it is the first site" in text and "at site 2, 4: `clamp` makes the streams" in text
 
 
 def test_side_consumers_do_not_stop_fusion():
