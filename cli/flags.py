@@ -30,7 +30,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "dynamic": (bool, "Whether the coefficients depend on the token."),
     "sinkhorn_iters": (int, "Rounds of Sinkhorn."),
     "collapse": (str, "How a stack ends: mean, sum or learned."),
-    "kernels": (str, "auto, triton or torch."),
+    "kernels": (str, "auto, triton, cpu or torch."),
     "recompute": (str, "auto, false, or the sites that share one saved copy of the streams."),
     "stream_dtype": (str | None, "bfloat16, float16 or float32. By default the model's own."),
     "layers": (str | None, "The layers to convert: 2:6, or 0,2,4."),

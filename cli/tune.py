@@ -13,14 +13,16 @@ import mhc_compile as mhc
 from mhc_compile.cli import flags
 from mhc_compile.cli.loading import Source, UserError, open_model
 from mhc_compile.diagnostics.reporting import model_dtype
-from mhc_compile.kernels.triton import targets, tuned, tuning
+from mhc_compile.kernels.triton import targets
 from mhc_compile.runtime.display import format_table
 from mhc_compile.runtime.options import STREAM_DTYPES
 from mhc_compile.runtime.record import records
 
 
-def workloads_of(model: nn.Module, device: torch.device) -> list[tuning.Workload]:
+def workloads_of(model: nn.Module, device: torch.device) -> list[Any]:
     """One for each kind of site. With fp32 weights there is one more, under autocast."""
+    from mhc_compile.kernels.triton import tuning
+
     trunk, modules, found = model_dtype(model), dict(model.named_modules()), []
     modern = getattr(targets.target_for(device), "tensor_cores", True)
     for site in mhc.report(model).sites:
@@ -60,6 +62,8 @@ def tune(
     as_json: flags.AsJson = False,
 ) -> None:
     """Check the kernels for this model on this GPU, and store their fastest tiles. The file is executed."""
+    from mhc_compile.kernels.triton import tuned, tuning  # slow to import
+
     if dtype not in (None, *STREAM_DTYPES):
         raise UserError(f"--dtype takes {', '.join(STREAM_DTYPES)}, not {dtype!r}.")
     place, source = _gpu(device), open_model(model, build)

@@ -52,6 +52,15 @@ def engine_for(text: str, x: Tensor) -> Engine:
     return choice(text, int(x.shape[-1]), x.dtype, x.device)
 
 
+@cache
+def direct(text: str, width: int, dtype: torch.dtype) -> Any:
+    """The CPU's short way for such a site, if its kernels run it."""
+    spec = decode(text)
+    if choose(spec, width, dtype, torch.device("cpu")).engine != "cpu":
+        return None
+    return import_module("mhc_compile.kernels.cpu.direct").Direct(spec, width, dtype)
+
+
 def run(step: str, x: Tensor, settings: Settings, *arguments: Any) -> Any:
     """Runs a step on the streams `x`. Once a kernel turns out not to fit a GPU, such sites go on in PyTorch."""
     engine = engine_for(settings.text, x) if x.numel() else torch_engine
@@ -70,4 +79,5 @@ def run(step: str, x: Tensor, settings: Settings, *arguments: Any) -> Any:
 
 
 targets.on_change.append(_engine.cache_clear)
+targets.on_change.append(direct.cache_clear)
 targets.on_change.append(_did_not_fit.clear)

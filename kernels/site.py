@@ -17,7 +17,7 @@ from torch.overrides import has_torch_function_unary
 from mhc_compile.kernels import autocast, ops, reference, replay
 from mhc_compile.kernels.engine import engine_for
 from mhc_compile.kernels.first_order import first_order
-from mhc_compile.kernels.private_torch import in_forward_mode_ad, in_torch_func, is_jit_tracing
+from mhc_compile.kernels.private_torch import in_forward_mode_ad, in_torch_func, is_jit_tracing, is_plain
 from mhc_compile.kernels.replay import History
 from mhc_compile.kernels.spec import decode
 from mhc_compile.kernels.steps import Backward, Read, Settings
@@ -40,6 +40,13 @@ class Links(NamedTuple):
 def _wants_reference() -> bool:
     """`torch.func`, forward-mode AD, `jit.trace` and other runtimes need a site as plain PyTorch ops."""
     return in_torch_func() or in_forward_mode_ad() or is_jit_tracing() or is_exporting()
+
+
+def is_bare_inference(x: Tensor) -> bool:
+    """Whether `x` is plain CPU memory, and nothing records, traces or differentiates what is done with it."""
+    if is_compiling() or torch.is_grad_enabled() or type(x) is not Tensor or not x.is_cpu:
+        return False
+    return not (has_torch_function_unary(x) or in_torch_func() or in_forward_mode_ad()) and is_plain(x)
 
 
 def _differentiable_op(function: Callable[..., Any]) -> Callable[..., Any]:

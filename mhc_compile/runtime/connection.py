@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mhc_compile.kernels import autocast, site
+from mhc_compile.kernels import autocast, engine, site
+from mhc_compile.kernels.private_torch import own_parameters
 from mhc_compile.runtime.callers import check_caller
 from mhc_compile.runtime.options import Options
 from mhc_compile.runtime.places import refusal
@@ -61,6 +62,15 @@ class Connection(Routing):
         if x.is_nested:
             raise refusal("A nested tensor has reached a residual site: `{line}`.", "Pad it instead.")
         source = x = settled(x)
+        is_simple = pinned is None and self.watcher is None and site.is_bare_inference(x)
+        if is_simple and (direct := engine.direct(spec.text, self.width, x.dtype)):
+            own = own_parameters(self)
+            phi = own.get("phi")
+            phi = phi if phi is None else spec.definition.projection(spec, phi)
+            if "bias" in own and (opened := direct.read(x, phi, own["bias"], own.get("alpha"))):
+                skip = Skip(x, x, opened[0], terms, opened[1], spec_text=spec.text)
+                skip.direct = direct
+                return opened[0], skip
         layout = Layout.of(x) if is_dtensor(x) else None
         x = x if layout is None else layout.local(x)
         streams, size = x if pinned is None else x.to(pinned), x.shape[-1]

@@ -30,6 +30,8 @@ class Skip:
 
     local_streams: Tensor | None = None
     """This rank's share, where `streams` is a DTensor."""
+    direct: Any = None
+    """The short way that the read took, if it did."""
     unchecked: Any = None
     """The connection, if it has yet to learn how its branch takes the tokens."""
 
@@ -81,6 +83,9 @@ class Skip:
             )
         if _edits(origin.u) != origin.edits:
             raise refusal("The branch of this residual site has changed its input in place: `{line}`.")
+        is_simple = self.direct and not self.writer and site.is_bare_inference(y) and y.shape == self.shape
+        if is_simple and (result := self.direct.write(self.streams, y, self.h)) is not None:
+            return result
         y = y if isinstance(y, Tensor) else torch.full_like(self.u, y)
         x, h, links = self.streams, self.h, self.links if first else _UNLINKED
         if y.dtype != x.dtype:

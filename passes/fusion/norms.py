@@ -136,7 +136,7 @@ class _Evaluator:
 
 def find_norms(u: Node) -> list[FoundNorm]:
     """The norms of `u`, such as the two of a parallel block. Empty unless they are all that uses it."""
-    users, found = sorted(u.users), []
+    users, found = sorted(u.users), list[FoundNorm]()
     while users:
         attempts = ((count, _find_norm(u, users[:count])) for count in range(len(users), 0, -1))
         count, norm = next(

@@ -12,8 +12,9 @@ import mhc_compile as mhc
 from mhc_compile.kernels import cache_files
 from mhc_compile.kernels.cpu import build, launch
 from mhc_compile.kernels.spec import Spec
+from tests.helpers import randomise
 from tests.kernels import test_site
-from tests.passes.small import Net
+from tests.passes.small import IDS, Net
 
 pytestmark = pytest.mark.skipif(test_site.DEVICE != "cpu", reason="the sites are built on the GPU")
 SPEC = Spec(kernels="cpu", group=2)
@@ -116,3 +117,13 @@ def test_eight_lanes(own_cache, monkeypatch):
     monkeypatch.setattr(build, "host", lambda: narrow)
     monkeypatch.setattr(launch, "_LANES", 8)
     test_site.check(Spec(5, "single-pass", kernels="cpu"), 37, 29, torch.bfloat16, norm="layer", depth=2)
+
+
+@pytest.mark.parametrize("options", [{}, {"variant": "hc"}, {"variant": "single-pass"}, {"dynamic": False}], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_decoding_takes_a_shorter_way_to_the_same_bits(options, dtype):
+    model, seen = randomise(mhc.transform(Net().to(dtype), **options)), []
+    model.blocks[1].a_mhc.register_forward_hook(lambda *call: seen.append(call[2][1].direct is not None))
+    want = model(IDS)
+    with torch.no_grad():
+        assert torch.equal(model(IDS), want) and seen == [False, True]
