@@ -22,6 +22,7 @@ __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map", "tree
 
 NAMES = [
     "torch.Tensor._base",
+    "torch.Tensor._is_zerotensor",
     "torch.Tensor._version",
     "torch._C._SetExcludeDispatchKeyGuard",
     "torch._C._current_graph_task_id",
@@ -54,6 +55,18 @@ in_torch_func = torch._C._are_functorch_transforms_active
 def is_plain(x: Tensor) -> bool:
     """Whether `x` is ordinary memory, and nothing is recording the ops on it."""
     return type(x) is Tensor and not (x.is_meta or _dispatch_modes() or _is_functional(x) or is_jit_tracing())
+
+
+def is_lazy(x: Tensor) -> bool:
+    """Whether its values are not what its memory holds: the gradient of `sgn` has none, and a view may be negated."""
+    return x._is_zerotensor() or x.is_neg()
+
+
+def dense(x: Tensor | None) -> Any:
+    """`x` as a kernel can read it."""
+    if x is None:
+        return x
+    return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x) if is_lazy(x) else x.contiguous()
 
 
 def has_storage(x: Tensor) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mhc_compile.kernels.cpu import build
+from mhc_compile.kernels.private_torch import is_lazy
 from mhc_compile.kernels.spec import Spec
 
 _MOST_TOKENS = 32
@@ -33,7 +34,7 @@ class Direct:
     def read(self, x: Tensor, phi: Any, bias: Any, alpha: Any) -> tuple[Tensor, Tensor] | None:
         shape, addresses = x.shape, []
         tokens = shape.numel() // self.row
-        if shape[-1] != self.row or not 0 < tokens <= _MOST_TOKENS or not x.is_contiguous():
+        if shape[-1] != self.row or not 0 < tokens <= _MOST_TOKENS or not x.is_contiguous() or is_lazy(x):
             return None
         for each in phi, bias, alpha:
             is_usable = each is None or (type(each) in _PLAIN and each.dtype is torch.float32 and each.is_cpu)
@@ -47,7 +48,7 @@ class Direct:
 
     def write(self, x: Tensor, y: Tensor, h: Tensor) -> Tensor | None:
         """`y` has the shape of what `read` gave."""
-        if y.dtype is not self.dtype or not y.is_cpu or not y.is_contiguous():
+        if y.dtype is not self.dtype or not y.is_cpu or not y.is_contiguous() or is_lazy(y):
             return None
         out = torch.empty_like(x)
         self._call(self._write, h.shape[1], x.data_ptr(), y.data_ptr(), h.data_ptr(), out.data_ptr())

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from mhc_compile.kernels.cpu import launch
-from mhc_compile.kernels.cpu.launch import dense, fresh
+from mhc_compile.kernels.cpu.launch import fresh
+from mhc_compile.kernels.private_torch import dense
 from mhc_compile.kernels.spec import Spec, decode
 from mhc_compile.kernels.steps import Backward, Opened, Read, Settings, stats_columns
 
@@ -25,18 +26,18 @@ def _like(x: Tensor | None) -> Any:
 
 
 def write_forward(settings: Settings, x: Tensor, ys: list[Tensor], hs: list[Tensor]) -> list[Tensor]:
-    (spec, tokens, width), results = _sizes(settings, x), [x.contiguous()]
-    for y, h in zip(ys, hs, strict=True):
-        if not _fits(y, tokens * width) or not _fits(h, tokens * spec.coefficients):
+    (spec, tokens, width), results = _sizes(settings, x), [dense(x)]
+    for y, h in zip(map(dense, ys), map(dense, hs), strict=True):
+        if not y.is_floating_point() or not _fits(y, tokens * width) or not _fits(h, tokens * spec.coefficients):
             raise ValueError(f"The branch's output does not fit {tokens} tokens of width {width} on the CPU.")
         results.append(fresh(x))
-        launch.run("forward.write", spec, settings, tokens, width, (results[-2], dense(y), dense(h), results[-1]))
+        launch.run("forward.write", spec, settings, tokens, width, (results[-2], y, h, results[-1]))
     return results[1:]
 
 
 def read_forward(settings: Settings, inputs: Read[Tensor]) -> Opened[Tensor]:
     spec, tokens, width = _sizes(settings, inputs.x)
-    given, bias = [x if x is None else x.contiguous() for x in inputs], inputs.bias
+    given, bias = [*map(dense, inputs)], inputs.bias
     if not _fits(bias, spec.logits) or not _fits(inputs.phi, spec.logits * spec.streams * width):
         raise ValueError(f"The routing does not fit streams of width {width} on the CPU.")
     new = None if inputs.y_before is None else _like(given[0])
@@ -74,7 +75,7 @@ def skip_gradients(settings: Settings, g: Tensor, x: Tensor, y: Tensor, h: Tenso
 
 
 def sinkhorn(settings: Settings, logits: Tensor, grad: Tensor | None) -> Tensor:
-    given = [x if x is None else x.flatten(1).T.contiguous() for x in (logits, grad)]
+    given = [x if x is None else dense(x.flatten(1).T) for x in (logits, grad)]
     out = _like(given[0])
     launch.run("forward.sinkhorn", decode(settings.text), settings, len(logits), 0, (*given, out))
     return logits.new_empty(logits.shape).copy_(out.T.reshape(logits.shape))

@@ -28,6 +28,12 @@ def exp(x: Vector) -> Vector:
     return (x < -87.0).choose(0.0, (x > 88.0).choose(math.inf, series * ((shifted.bits() + 127) << 23).as_floats()))
 
 
+def tanh(x: Vector) -> Vector:
+    """Near zero, where the form with `exp` cancels, a Taylor series."""
+    series = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
+    return (x * x < 0.09).choose(series, 2 / (1 + exp(x * -2.0)) - 1)
+
+
 def log_of_sum(x: Vector) -> Vector:
     """For a normal number such as a softmax's denominator: `k * ln 2 + 2 * atanh((m - 1) / (m + 1))`."""
     moved = x.bits() + (0x3F800000 - 0x3F3504F3)  # so that m lies around 1

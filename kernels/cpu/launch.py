@@ -85,7 +85,3 @@ def sums_size(spec: Spec, width: int) -> int:
     """The norm's two gradients, a vector for each bias and alpha, and the gradient of `phi`."""
     padded, body = -(-width // _LANES) * _LANES, -(-width * spec.streams // (2 * _LANES)) * 2 * _LANES
     return 2 * padded + (spec.logits + 3) * _LANES + spec.dynamic * spec.logits * body
-
-
-def dense(x: Tensor | None) -> Any:
-    return x if x is None else x.contiguous()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mhc_compile.kernels.private_torch import dense, is_lazy
 from mhc_compile.kernels.spec import Spec, decode
 from mhc_compile.kernels.steps import DoesNotFit, Settings
 from mhc_compile.kernels.triton import generate, targets, tuned
@@ -130,8 +131,8 @@ class _Program:
         tensors = [*inputs, *[empty(shape, dtype=dtype, device=device) for shape, dtype in self.allocations], None]
         values: list[Any] = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         for i, tensor in enumerate(inputs):  # kernels take contiguous tensors that start on a 16-byte boundary
-            if tensor is not None and (values[i] % 16 or not tensor.is_contiguous()):
-                tensors[i] = copy = tensor.clone(memory_format=torch.contiguous_format)
+            if tensor is not None and (values[i] % 16 or not tensor.is_contiguous() or is_lazy(tensor)):
+                tensors[i] = copy = empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
                 values[i] = copy.data_ptr()
         if self.offsets:
             scratch = empty(self.scratch_bytes, dtype=torch.uint8, device=device)
@@ -152,9 +153,7 @@ def _interpret(
     device: torch.device, plan: LaunchPlan, inputs: Results, results: Results, given: Sequence[Any]
 ) -> list[Any]:
     """New memory is filled with NaN, so that an element that no kernel writes cannot pass for a result."""
-    tensors = {
-        x: t.detach().clone(memory_format=torch.contiguous_format) for x, t in zip(inputs, given, strict=True) if x
-    }
+    tensors = {x: dense(t.detach()).clone() for x, t in zip(inputs, given, strict=True) if x}
 
     def tensor_for(buffer: Buffer) -> Tensor:
         if buffer not in tensors:

@@ -127,3 +127,12 @@ def test_decoding_takes_a_shorter_way_to_the_same_bits(options, dtype):
     want = model(IDS)
     with torch.no_grad():
         assert torch.equal(model(IDS), want) and seen == [False, True]
+
+
+@pytest.mark.parametrize("scale", [1e-7, 1e-2, 0.3])
+def test_tanh_keeps_its_digits_near_zero(scale):
+    leaves = test_site.problem(Spec(variant="hc"), 19, 24, torch.float32, 1)
+    leaves["phi0"].data *= scale
+    outputs = [test_site.run(Spec(variant="hc", kernels=name), leaves, 1, "fused", "") for name in ("cpu", "torch")]
+    got, want = (torch.autograd.grad(out.square().sum(), leaves["alpha0"])[0] for out in outputs)
+    assert (got - want).norm() < 1e-4 * want.norm()
