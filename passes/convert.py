@@ -18,7 +18,7 @@ from mhc_compile.passes.capture.offloaded import is_offloaded, without_weights
 from mhc_compile.passes.capture.recorder import capture
 from mhc_compile.passes.checks import graph, ops, original
 from mhc_compile.passes.conversion import Conversion, dump
-from mhc_compile.passes.detect.plan import detect, record_of
+from mhc_compile.passes.detect.plan import detect, is_post_norm, record_of
 from mhc_compile.passes.graph_rewrite import rewrite_graph
 from mhc_compile.passes.source.attach import attach, attach_to_graph, rolled_back_on_error
 from mhc_compile.passes.source.rewrite import SourcePlanner
@@ -105,7 +105,15 @@ def annotate_graph(c: Conversion) -> Conversion:
 
 
 def detect_sites(c: Conversion) -> Conversion:
-    return replace(c, plans=[detect(each, c.options.layers) for each in c.graphs])
+    plans = [detect(each, c.options.layers) for each in c.graphs]
+    stacks = [stack for plan in plans for stack in plan.stacks if c.options.spec().definition.needs_post_norm]
+    if pre_norm := next((stack for stack in stacks if not is_post_norm(stack)), None):
+        raise UnsupportedModel(
+            f'variant="{c.options.variant}" is for post-norm stacks, and no norm follows this site.',
+            "Choose another variant.",
+            *facts(pre_norm[0].out).where or (),
+        )
+    return replace(c, plans=plans)
 
 
 def separate_stashes(c: Conversion) -> Conversion:

@@ -1,5 +1,7 @@
 """The maths of a site, written by hand from its definition. It shares no code with the package."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 
@@ -26,9 +28,9 @@ def rms(x):
 def coefficients(x, phi, bias, alpha, variant="mhc", sinkhorn_iters=20, eps=0.0, mix_tanh=False, mix_top_k=None, **_):
     """Read [..., n], write [..., n] and mix [..., n, n] for streams [..., n, C]."""
     n = x.shape[-2]
-    read, write, mix = (part.expand(*x.shape[:-2], -1) for part in bias.split([n, n, n * n]))
-    mix = mix.unflatten(-1, (n, n))
+    read, write, mix = (part.expand(*x.shape[:-2], -1) for part in bias.tensor_split([n, 2 * n]))
     if variant == "hc":
+        mix = mix.unflatten(-1, (n, n))
         if phi is not None:
             dynamic = torch.tanh(rms(x) @ phi.T)  # [..., source stream, (read, write, n destinations)]
             read, write = read + alpha[0] * dynamic[..., 0], write + alpha[1] * dynamic[..., 1]
@@ -37,8 +39,14 @@ def coefficients(x, phi, bias, alpha, variant="mhc", sinkhorn_iters=20, eps=0.0,
     if phi is not None:
         z = rms(x.flatten(-2)) @ phi.T
         read, write = read + alpha[0] * z[..., :n], write + alpha[1] * z[..., n : 2 * n]
-        mix = mix + alpha[2] * z[..., 2 * n :].unflatten(-1, (n, n))
-    mix = sinkhorn(mix.tanh() if mix_tanh else mix, sinkhorn_iters, eps, mix_top_k)
+        mix = mix + alpha[2] * z[..., 2 * n :]
+    if variant == "identity":
+        mix = torch.eye(n).to(x).expand(*x.shape[:-1], n)
+    elif variant == "lite":
+        permutations = F.one_hot(torch.tensor(list(itertools.permutations(range(n))))).to(x)
+        mix = torch.einsum("...p,pij->...ij", mix.softmax(-1), permutations)
+    else:
+        mix = sinkhorn((mix.tanh() if mix_tanh else mix).unflatten(-1, (n, n)), sinkhorn_iters, eps, mix_top_k)
     return read.sigmoid() + eps, 2 * write.sigmoid(), mix
 
 
@@ -59,6 +67,15 @@ def stack(x, sites, **options):
             h_read, pending = pending, h_read
         x = write(x, branch(weighted(h_read, x)), h_write, h_mix)
     return x
+
+
+def dual(x, sites, gain, factor=1):
+    """ResiDual on a trunk [..., C], through sites given as (branch, norm)."""
+    d = x
+    for branch, norm in sites:
+        y = branch(x)
+        x, d = norm(factor * x + y), d + y
+    return x + gain * F.layer_norm(d, d.shape[-1:])
 
 
 def error(got, want):

@@ -94,7 +94,8 @@ class Number:
         return self._result(value, (self, lambda g: g * value * (1 - value)))
 
     def tanh(self) -> "Number":
-        return 2 * (2 * self).sigmoid() - 1
+        value = functions.tanh(self.value)
+        return self._result(value, (self, lambda g: g * (1 - value * value)))
 
     def filled(self, where: Any, value: float) -> "Number":
         mask = Mask.of(where)
@@ -125,6 +126,9 @@ class Table:
     @classmethod
     def of(cls, numbers: Sequence[Number], *shape: int) -> "Table":
         return cls(numpy.array(numbers, object).reshape(*shape, 1))
+
+    def constant(self, values: torch.Tensor) -> "Table":
+        return Table(_entries(values.unsqueeze(-1)))
 
     def numbers(self, tape: Tape) -> list[Number]:
         return [x if isinstance(x, Number) else tape.number(_value(x)) for x in self.entries.flat]

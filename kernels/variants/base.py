@@ -28,6 +28,12 @@ class Variant(ABC):
     """Whether Sinkhorn's options apply."""
     tail = 0
     """Columns after a token's streams. They hold the previous site's read weights, with which a site then reads."""
+    stream_counts = range(1, 9)
+    collapses: tuple[str, ...] = ("mean", "sum", "learned")
+    is_fixed = False
+    """Whether a site has no parameters, and runs on `fixed_bias`."""
+    needs_post_norm = False
+    """Whether a stack without norms on its trunk is refused."""
     triton_mix: str | None = None
     """`mix` for the Triton kernels, as the Jinja macros `forward` and `backward`; None leaves the variant to PyTorch.
 
@@ -54,6 +60,9 @@ class Variant(ABC):
     @abstractmethod
     def start(self, spec: "Spec", index: int) -> Tensor:
         """The fp64 `bias` with which site `index` of a stack computes exactly `x + F(x)`, while `phi` is zero."""
+
+    def fixed_bias(self, spec: "Spec", device: torch.device, dtype: torch.dtype) -> Tensor:
+        raise NotImplementedError
 
     def shaken(self, bias: Tensor, noise: Tensor) -> Tensor:
         """A `bias` that separates the streams and keeps them bounded, from the starting one and unit noise."""
@@ -115,6 +124,13 @@ def repeated(step: Callable[[Tensor], Tensor], value: Any, count: int) -> Tensor
     for _ in range(count):
         value = step(value)
     return value
+
+
+def for_each_token(matrix: Tensor, logits: Any) -> Tensor:
+    """A constant as a mix."""
+    return (
+        matrix.unsqueeze(-1).expand(-1, -1, logits.shape[-1]) if isinstance(logits, Tensor) else logits.constant(matrix)
+    )
 
 
 def one_hot(streams: int, index: int) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mhc_compile.kernels import autocast, engine, site
 from mhc_compile.kernels.private_torch import own_parameters
+from mhc_compile.kernels.spec import routing_dtype
 from mhc_compile.runtime.callers import check_caller
 from mhc_compile.runtime.options import Options
 from mhc_compile.runtime.places import refusal
@@ -82,6 +83,8 @@ class Connection(Routing):
                 f"This connection takes a last dimension of {self.width} or {spec.row(self.width)}, not {size}."
             )
         phi, bias, alpha = self.exact(streams, layout)
+        if bias is None:
+            bias = spec.definition.fixed_bias(spec, streams.device, routing_dtype(streams.dtype))
         phi = phi if phi is None else spec.definition.projection(spec, phi)
         dtype = streams.dtype if pinned is None else self.model_dtype
         u, h, *links = site.read(
@@ -91,6 +94,8 @@ class Connection(Routing):
             torch.ops.mhc.observe(self.watcher, streams.detach(), h.detach(), size == self.width)
         seen = (streams, u) if layout is None else (layout.spread(streams), layout.spread(u))
         skip = Skip(source, seen[0], seen[1], terms, h, site.Links(*links), spec.text, pinned is not None)
+        if spec.definition.trunk_streams(spec) < spec.streams:
+            skip.scaled = spec.definition.trunk_streams(spec)
         if layout is not None:
             skip.local_streams = streams
         elif not torch.compiler.is_compiling() and not self.is_checked and h.requires_grad and may_be_sharded():

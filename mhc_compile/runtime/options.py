@@ -33,9 +33,13 @@ def _dtype_name(dtype: object) -> str:
 _spec = lru_cache(maxsize=None, typed=True)(Spec)
 
 
+class _Unless(int):
+    """A default that gives way to the variant."""
+
+
 @dataclass(frozen=True)
 class Options:
-    streams: int = Spec.streams
+    streams: int = _Unless(Spec.streams)
     """Residual streams, 1 to 8. One is the plain residual."""
     variant: str = Spec.variant
     dynamic: bool = Spec.dynamic
@@ -60,7 +64,16 @@ class Options:
         for name in ("dynamic", "mix_tanh"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        variant = VARIANTS[self.variant]
+        if type(self.streams) is _Unless:
+            object.__setattr__(self, "streams", min(int(self.streams), variant.stream_counts[-1]))
         check_count("streams", self.streams, 1, MAX_STREAMS)
+        check_count(
+            f'With variant="{self.variant}", streams', self.streams, variant.stream_counts[0], variant.stream_counts[-1]
+        )
+        if self.collapse not in variant.collapses:
+            raise ValueError(f'variant="{self.variant}" ends its stacks in a way of its own, and takes no collapse.')
+        object.__setattr__(self, "dynamic", self.dynamic and not variant.is_fixed)
         check_count("sinkhorn_iters", self.sinkhorn_iters, 1, MAX_SINKHORN_ITERS)
         if self.mix_top_k is not None:
             check_count("mix_top_k", self.mix_top_k, 1, self.streams)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mhc_compile.kernels import site
+from mhc_compile.kernels import autocast, site
 from mhc_compile.kernels.private_torch import version
 from mhc_compile.runtime.places import refusal
 from mhc_compile.runtime.sharded import Layout, check_branch
@@ -30,6 +30,8 @@ class Skip:
 
     local_streams: Tensor | None = None
     """This rank's share, where `streams` is a DTensor."""
+    scaled = 0
+    """If a factor applies only to the first streams, how many those are."""
     direct: Any = None
     """The short way that the read took, if it did."""
     unchecked: Any = None
@@ -148,8 +150,15 @@ class Skip:
         return self.add(first * second, alpha=value)
 
     def mul(self, factor: Tensor | Number) -> "Skip":
+        if not isinstance(factor, Tensor) and factor == 1:
+            return self
+        if count := (self.origin or self).scaled:
+            first, rest = self.streams.tensor_split([count * self.shape[-1]], -1)
+            skip = self._derive(autocast.concat([*(x * factor for x in first.chunk(count, -1)), rest]))
+            skip.branch = None if self.branch is None else self.branch * factor
+            return skip
         if not isinstance(factor, Tensor):
-            return self if factor == 1 else self._linear(lambda x: x * factor)
+            return self._linear(lambda x: x * factor)
         if factor.ndim == 0 or factor.shape[-1] == 1:
             return self._linear(lambda x: x * factor)
         # The factor is per channel. Repeat it along the row, whose last columns may not be a stream.

@@ -80,7 +80,7 @@ class Hooked(NamedTuple):
         streams = self.streams
 
         def on_streams(grad: Tensor) -> Tensor | None:
-            total = streams.unpack(grad).sum(-2)
+            total = streams.unpack(grad, streams.touched).sum(-2)
             changed = hook(total.clone())
             return None if changed is None else streams.add(grad, (changed - total) / streams.touched)
 

@@ -91,6 +91,12 @@ def _select(stack: Stack, layers: Iterable[int] | slice, detector: Detector) -> 
     return runs
 
 
+def is_post_norm(stack: Stack) -> bool:
+    """Whether a norm, as one op or written out, lies on its trunk."""
+    names = {facts(node).name for site in stack[:-1] or stack for node in site.trunk}
+    return bool(names & (NORMS | {"rsqrt", "sqrt", "std", "norm"}))
+
+
 def _writes_streams(node: Node) -> bool:
     """Whether the node adds `outer(write, y)` to streams that were just made by copying one tensor."""
     shape, operands = facts(node).shape or (), sources(node)

@@ -9,9 +9,10 @@ from tests.helpers import assert_same, converted, gradients
 from tests.zoo import tokens
 
 
-@pytest.mark.parametrize("variant", ["mhc", "hc", "single-pass"])
+@pytest.mark.parametrize("variant", ["mhc", "hc", "single-pass", "identity", "lite"])
 def test_the_numbers_follow_their_definitions(variant):
-    model, streams = converted("toy_looped", variant=variant, sinkhorn_iters=2), []
+    iterations = {} if variant in ("identity", "lite") else {"sinkhorn_iters": 2}
+    model, streams = converted("toy_looped", variant=variant, **iterations), []
     sites = mhc.report(model).sites
     for connection in {site.connection for site in sites}:
         connection.register_forward_hook(

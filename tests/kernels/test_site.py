@@ -109,6 +109,9 @@ def test_the_tiles_of_each_gpu(gpu_tiles, dtype, tokens, mode, norm):
         (8, "mhc", torch.bfloat16, 72),
         (7, "mhc", torch.float32, 37),
         (4, "single-pass", torch.bfloat16, 136),
+        (4, "lite", torch.bfloat16, 72),
+        (2, "lite", torch.float32, 37),
+        (5, "identity", torch.float16, 72),
     ],
 )
 def test_the_other_forms_on_hoppers_tiles(gpu_tiles, streams, variant, dtype, width):
@@ -145,7 +148,7 @@ def test_every_stream_count(kernels, streams):
 
 
 @pytest.mark.parametrize("mode", ["fused", "linked", "unlinked"])
-@pytest.mark.parametrize("variant", ["mhc", "hc", "single-pass"])
+@pytest.mark.parametrize("variant", ["mhc", "hc", "single-pass", "identity", "lite"])
 @pytest.mark.parametrize("dynamic", [True, False])
 def test_every_variant(kernels, mode, variant, dynamic):
     spec = Spec(3, variant, dynamic, sinkhorn_iters=4, kernels=kernels, group=3)
@@ -211,3 +214,16 @@ def test_results_repeat_bit_for_bit_with_and_without_replay(kernels, mode, dtype
 @pytest.mark.parametrize(("streams", "norm", "group"), [(4, "rms", 3), (4, "layer", 1), (2, "", 2)])
 def test_the_single_pass_kernels(streams, norm, group):
     check(Spec(streams, "single-pass", kernels="triton", group=group), 37, 136, torch.bfloat16, "fused", norm, depth=4)
+
+
+@pytest.mark.parametrize("lazy", [torch.sgn, torch._neg_view], ids=["a gradient without memory", "a negated view"])
+def test_tensors_whose_memory_does_not_hold_their_values(kernels, lazy):
+    leaves = problem(Spec(), 5, 12, torch.float32, 1)
+
+    def results(text):
+        x = leaves["x"].flatten(1)
+        u, h, *links = site.read(x, leaves["phi0"], leaves["bias0"], leaves["alpha0"], text)
+        out = site.write(x, lazy(u), h, *links[:2], text)
+        return out, *torch.autograd.grad(lazy(out), leaves["x"], torch.ones_like(out))
+
+    torch.testing.assert_close(*(results(Spec(sinkhorn_iters=2, kernels=name).text) for name in (kernels, "torch")))

@@ -63,7 +63,7 @@ def check(route, options, dtype=torch.float64, tolerance=1e-9):
 
 
 @pytest.mark.parametrize("route", ["source", "symbolic", "export", "mhc"])
-@pytest.mark.parametrize("variant", ["mhc", "hc", "single-pass"])
+@pytest.mark.parametrize("variant", ["mhc", "hc", "single-pass", "identity", "lite"])
 def test_outputs_and_every_gradient(route, variant):
     check(route, {"variant": variant})
 

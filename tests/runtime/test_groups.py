@@ -1,4 +1,5 @@
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -16,8 +17,13 @@ from tests.helpers import assert_same, converted, gradients, llama, randomise
 from tests.zoo import tokens
 
 
-@pytest.mark.parametrize("name", ["gpt2", "bert", "opt", "toy_looped", "toy_inject"])
-@pytest.mark.parametrize("variant", ["mhc", "hc", "single-pass"])
+@pytest.mark.parametrize(
+    ("name", "variant"),
+    [
+        *itertools.product(["gpt2", "bert", "opt", "toy_looped", "toy_inject"], ["mhc", "hc", "single-pass"]),
+        *[("gpt2", "identity"), ("toy_looped", "lite"), ("bert", "dual")],
+    ],
+)
 def test_gradients_are_bit_equal_with_dropout_side_consumers_and_a_retained_graph(name, variant):
     inputs, results = tokens() | ({} if "toy" in name else {"output_hidden_states": True}), []
     for size in False, 3:

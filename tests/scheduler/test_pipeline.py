@@ -114,11 +114,14 @@ def other_models():
         check(converted(name), name, "1f1b")
     for options in (
         {"variant": "single-pass"},
+        {"variant": "identity"},
+        {"variant": "lite"},
         {"variant": "hc", "collapse": "learned"},
         {"streams": 1},
         {"layers": [1, 2]},
     ):
         check(converted("gpt2", **options), "gpt2", "1f1b" if "layers" in options else "zbv")
+    check(converted("bert", variant="dual"), "bert", "1f1b")
     checkpointed = converted("llama").train()
     checkpointed.gradient_checkpointing_enable()
     check(checkpointed, "llama", "interleaved")

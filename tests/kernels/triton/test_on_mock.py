@@ -83,7 +83,7 @@ class TestOnMock:
         train()
         assert [(x.name, x.grid) for x in gpu.launched] == first and {x.stream for x in gpu.launched} == {7}
 
-    @pytest.mark.parametrize("variant", ["mhc", "hc", "single-pass"])
+    @pytest.mark.parametrize("variant", ["mhc", "hc", "single-pass", "identity", "lite"])
     def test_a_site_never_waits_for_the_gpu(self, variant):
         """Which a CUDA graph cannot capture. On the meta device any such wait, or copy from the host, raises."""
         site = mhc.Connection(128, variant=variant, kernels="triton", device="meta")
