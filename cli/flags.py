@@ -25,7 +25,7 @@ Batch = Annotated[int, typer.Option(min=1, help="Sequences in a step.")]
 Length = Annotated[int, typer.Option(min=1, help="Tokens in a sequence.")]
 
 _OPTIONS: dict[str, tuple[Any, str]] = {
-    "streams": (int, "Residual streams, 1 to 8."),
+    "streams": (int | None, "Residual streams, 1 to 8. By default 4, or as many as the variant has."),
     "variant": (str, f"One of {', '.join(CHOICES['variant'])}."),
     "dynamic": (bool, "Whether the coefficients depend on the token."),
     "sinkhorn_iters": (int, "Rounds of Sinkhorn."),
@@ -65,6 +65,7 @@ def with_options(*without: str) -> Callable[[Callable[..., None]], Callable[...,
         @wraps(command)
         def run(**arguments: Any) -> None:
             options = {name: arguments.pop(name) for name in flags}
+            options = {name: value for name, value in options.items() if value is not None}
             recompute = options["recompute"].lower()
             options["recompute"] = (
                 int(recompute) if recompute.isdecimal() else {"false": False, "off": False}.get(recompute, recompute)
@@ -78,7 +79,10 @@ def with_options(*without: str) -> Callable[[Callable[..., None]], Callable[...,
             annotation = Annotated[kind, typer.Option(help=text, rich_help_panel="Connection")]  # type: ignore[valid-type]
             parameters.append(
                 inspect.Parameter(
-                    name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Options, name), annotation=annotation
+                    name,
+                    inspect.Parameter.KEYWORD_ONLY,
+                    default=None if name == "streams" else getattr(Options, name),
+                    annotation=annotation,
                 )
             )
         vars(run)["__signature__"] = inspect.Signature(parameters)

@@ -58,8 +58,13 @@ class GPT(nn.Module):
         self.init_weights()
 
     def init_weights(self) -> None:
-        for table in self.embed, self.position:
-            nn.init.normal_(table.weight, std=0.02)
+        """GPT-2's: small weights, and smaller still where a branch ends."""
+        for name, module in self.named_modules():
+            if isinstance(module, nn.Linear | nn.Embedding):
+                ends_branch = name.endswith(("attn.out", "mlp.2"))
+                nn.init.normal_(module.weight, std=0.02 / (2 * len(self.blocks)) ** (0.5 * ends_branch))
+            if isinstance(module, nn.Linear) and module.bias is not None:
+                nn.init.zeros_(module.bias)
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.embed(tokens) + self.position(torch.arange(tokens.shape[1], device=tokens.device))

@@ -26,7 +26,7 @@ compiles = device == "cuda" if arguments.compile is None else arguments.compile
 forward = torch.compile(model, backend="mhc") if compiles else model
 
 text = torch.frombuffer(bytearray("".join(topics.values()).encode()), dtype=torch.uint8)  # Python's own manual
-optimizer = torch.optim.AdamW(mhc.param_groups(model, weight_decay=0.1), lr=3e-3, betas=(0.9, 0.95))
+optimizer = torch.optim.AdamW(mhc.param_groups(model, weight_decay=0.1, lr=3e-3), betas=(0.9, 0.95))
 schedule = mhc.warm_up_then_cosine(optimizer, arguments.steps, warm_up=0.05)
 scaler = torch.amp.GradScaler(device, enabled=arguments.fp16)
 routing = [parameter for _, parameter in mhc.routing_parameters(model)]

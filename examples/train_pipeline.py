@@ -68,7 +68,7 @@ pipe = mhc.pipeline(
     tp_plan=TP_PLAN if "tp" in sizes else None,
     compile=arguments.compile,
 )
-optimizer = torch.optim.AdamW(mhc.param_groups(pipe), lr=3e-3)
+optimizer = torch.optim.AdamW(mhc.param_groups(pipe, lr=3e-3))
 resumes = arguments.checkpoint and arguments.checkpoint.exists()
 first = pipe.load(arguments.checkpoint, optimizer)["step"] if resumes else 0
 log = print if dist.get_rank() == 0 else lambda *_: None

@@ -19,7 +19,7 @@ from mhc_compile.runtime.streams import Streams, streams_of
 from mhc_compile.runtime.training import param_groups, routing_modules, routing_parameters, warm_up_then_cosine
 
 if TYPE_CHECKING:
-    from mhc_compile.api import backend, emit_kernels, from_pretrained, pipeline, transform
+    from mhc_compile.api import backend, emit_kernels, for_trainer, from_pretrained, pipeline, transform
     from mhc_compile.diagnostics.monitoring import Monitor, monitor
     from mhc_compile.diagnostics.reporting import Report, report
     from mhc_compile.integrations.deepseek import load_deepseek, to_deepseek
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 # A converted model runs without these, so each is imported when it is first used.
 _LAZY = {
-    "api": ["backend", "emit_kernels", "from_pretrained", "pipeline", "transform"],
+    "api": ["backend", "emit_kernels", "for_trainer", "from_pretrained", "pipeline", "transform"],
     "diagnostics.monitoring": ["Monitor", "monitor"],
     "diagnostics.reporting": ["Report", "report"],
     "integrations.deepseek": ["load_deepseek", "to_deepseek"],
@@ -57,6 +57,7 @@ __all__ = [
     "UnsupportedModel",
     "backend",
     "emit_kernels",
+    "for_trainer",
     "from_pretrained",
     "fully_shard",
     "functional",

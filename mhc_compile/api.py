@@ -19,6 +19,7 @@ from mhc_compile.runtime.record import records
 from mhc_compile.scheduler import pipeline as pipelines
 
 Model = TypeVar("Model", bound=nn.Module)
+Trainer = TypeVar("Trainer")
 
 
 def transform(model: Model, example_inputs: Any = None, **options: Any) -> Model:
@@ -30,7 +31,7 @@ def transform(model: Model, example_inputs: Any = None, **options: Any) -> Model
         model: a module, or a `GraphModule` from `symbolic_trace` or `torch.export`.
         example_inputs: a tuple or dict to call it with. Inferred for token and transformers models.
         streams: 1 to 8; 4 by default.
-        variant: "mhc", "single-pass" or "hc".
+        variant: "mhc", "single-pass", "hc", "identity", "lite" or, for post-norm models, "dual".
         dynamic: False drops the part of the coefficients that depends on the token.
         sinkhorn_iters: 20 by default.
         collapse: how a stack ends: "mean", "sum" or "learned".
@@ -79,6 +80,15 @@ def pipeline(model: nn.Module, example_inputs: Any, *args: Any, **kwargs: Any) -
     if was_plain:
         mark_for_saving(model, Inputs.of(example_inputs))
     return stages
+
+
+def for_trainer(trainer: Trainer, **groups: Any) -> Trainer:
+    """Has a transformers `Trainer` use `param_groups`, which takes `groups`, and log the monitor's numbers."""
+    from mhc_compile.diagnostics.monitoring import Monitor
+    from mhc_compile.integrations import transformers_trainer
+
+    transformers_trainer.prepare(trainer, Monitor(trainer.model), **groups)  # type: ignore[attr-defined]
+    return trainer
 
 
 def emit_kernels(model: nn.Module, folder: str | Path, dtype: torch.dtype = torch.bfloat16) -> list[Path]:

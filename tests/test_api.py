@@ -239,3 +239,9 @@ def test_flex_attention():
     model = llama()
     model.set_attn_implementation("flex_attention")
     assert len(mhc.report(mhc.transform(model)).sites) == 4
+
+
+def test_given_the_models_rate_only_alpha_takes_a_tenth():
+    model = mhc.transform(llama(), collapse="learned")
+    rates = {p: group["lr"] for group in mhc.param_groups(model, lr=2.0) for p in group["params"]}
+    assert all(rates[p] == (0.2 if name.endswith(".alpha") else 2.0) for name, p in model.named_parameters())

@@ -26,8 +26,9 @@ class Trial:
     steps: int
     batch: int
     length: int
-    lr: float
     device: torch.device
+    routing_lr: float | None = None
+    compile: bool = False
 
     def __post_init__(self) -> None:
         self.training, self.held_out = self.tokens.tensor_split([len(self.tokens) * 9 // 10])
@@ -52,7 +53,7 @@ class Trial:
 
     @torch.no_grad()
     def evaluate(self, model: nn.Module) -> dict[str, float]:
-        generator, gain = torch.Generator().manual_seed(0), 1.0
+        generator, gain, spread = torch.Generator().manual_seed(0), 1.0, 0.0
         model.eval()
         losses = [self.loss(model, self.held_out, generator).item() for _ in range(_VALIDATION_BATCHES)]
         if records(model):
@@ -62,20 +63,27 @@ class Trial:
                 (site[f"composite_{way}_gain"] for site in watching.sites for way in ("forward", "backward")),
                 default=1.0,
             )
+            spread = max((site["spread"] for site in watching.sites), default=0.0)
         model.train()
-        return {"validation_loss": sum(losses) / len(losses), "composite_gain": gain}
+        return {"validation_loss": sum(losses) / len(losses), "composite_gain": gain, "spread": spread}
 
-    def run(self, model: nn.Module, seed: int, advance: Callable[[], Any]) -> list[dict[str, float]]:
-        """Returns the evaluations. Their time leaves out the evaluations themselves and compiling kernels."""
-        self.loss(model.train(), self.training, torch.Generator()).backward()
-        optimizer = torch.optim.AdamW(param_groups(model), lr=self.lr, betas=(0.9, 0.95))
+    def run(self, model: nn.Module, seed: int, lr: float, advance: Callable[[], Any]) -> list[dict[str, float]]:
+        """Returns the evaluations, from the start on. Their time leaves out evaluating and compiling."""
+        history = [{"step": 0, "seconds": 0.0, "gradient_norm": 0.0} | self.evaluate(model)]
+        forward: Any = model
+        if self.compile:
+            torch.compiler.reset()
+            forward = torch.compile(model, backend="mhc" if records(model) else "inductor")
+        self.loss(forward, self.training, torch.Generator()).backward()
+        groups = param_groups(model, lr=lr, routing_lr=self.routing_lr)
+        optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
         schedule, generator = warm_up_then_cosine(optimizer, self.steps), torch.Generator().manual_seed(seed)
-        history, seconds, norms = [], 0.0, []
+        seconds, norms = 0.0, []
         torch.manual_seed(seed)
         for step in range(1, self.steps + 1):
             start = clock(self.device)
             optimizer.zero_grad()
-            self.loss(model, self.training, generator).backward()
+            self.loss(forward, self.training, generator).backward()
             norms.append(nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
             optimizer.step()
             schedule.step()

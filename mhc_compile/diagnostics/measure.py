@@ -39,17 +39,29 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def wall_seconds(
+def timings(
     steps: Mapping[str, Callable[[], Any]], device: torch.device, repeats: int, warm_up: int = 3
-) -> dict[str, float]:
-    """The median time of each step. They take turns, so that a drifting machine treats them alike."""
+) -> dict[str, list[float]]:
+    """The times of each step. They take turns, so that a drifting machine treats them alike."""
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(warm_up + repeats):
         for name, step in steps.items():
             start = clock(device)
             step()
             times[name].append(clock(device) - start)
-    return {name: median(values[warm_up:]) for name, values in times.items()}
+    return {name: values[warm_up:] for name, values in times.items()}
+
+
+def wall_seconds(
+    steps: Mapping[str, Callable[[], Any]], device: torch.device, repeats: int, warm_up: int = 3
+) -> dict[str, float]:
+    return {name: median(times) for name, times in timings(steps, device, repeats, warm_up).items()}
+
+
+@torch.no_grad()
+def decoding_step(model: nn.Module, inputs: Inputs) -> None:
+    """One token of one sequence, without a cache. That has all that mHC adds to a generated token."""
+    tree_map_only(Tensor, lambda x: x[:1, :1] if x.ndim > 1 else x, inputs).feed(model)
 
 
 def saved_bytes(model: nn.Module, forward: Callable[[], Any]) -> int:

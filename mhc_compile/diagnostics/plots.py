@@ -69,7 +69,7 @@ def comparison(runs: list[dict[str, Any]], path: Path) -> None:
     variants = list(dict.fromkeys(run["variant"] for run in runs))
     for axes, (x, y) in zip(figure.subplots(2, 2).flat, panels, strict=True):
         for run in runs:
-            points = run["history"]
+            points = run["history"][1:]
             axes.plot(
                 [p[x] for p in points],
                 [p[y] for p in points],

@@ -130,10 +130,12 @@ def model_dtype(model: nn.Module) -> torch.dtype:
     return next(p.dtype for p in (*tables, *model.parameters()) if p.is_floating_point())
 
 
-def _kernels(connection: Connection, dtype: torch.dtype) -> str:
+def _kernels(connection: Connection, dtype: torch.dtype, device: torch.device) -> str:
     if connection.spec.streams == 1:
         return "none, because one stream is the plain residual"
-    choice = engine.choose(connection.spec, connection.width, dtype, connection.bias.device)
+    choice = engine.choose(
+        connection.spec, connection.width, dtype, device if connection.bias is None else connection.bias.device
+    )
     if choice.reason and connection.spec.kernels in ("triton", "cpu"):
         return f'none here, so kernels="{connection.spec.kernels}" will raise, because {choice.reason}'
     return (
@@ -153,7 +155,12 @@ def report(model: nn.Module) -> Report:
         kept = kept_bytes(site.connection, starts_group, dtype.itemsize)
         fusion = None if site.connection.bias is None else by_bias.get(site.connection.bias)
         sites.append(
-            ReportedSite(**vars(site), kept_bytes=kept, kernels=_kernels(site.connection, dtype), fusion=fusion)
+            ReportedSite(
+                **vars(site),
+                kept_bytes=kept,
+                kernels=_kernels(site.connection, dtype, next(model.parameters()).device),
+                fusion=fusion,
+            )
         )
     left_alone = [entry for record in found.values() for entry in record.left_alone]
     added = sum(parameter.numel() for _, parameter in routing_parameters(model))

@@ -28,7 +28,7 @@ def test_bench(run):
 
 
 def losses(run, *flags):
-    runs = json.loads(run("compare", *SMALL, "--length", 16, "--batch", 4, "--json", *flags)[1])["runs"]
+    runs = json.loads(run("compare", *SMALL, "--length", 16, "--batch", 4, "--json", "--seeds", 1, *flags)[1])["runs"]
     return {(r["variant"], r["seed"]): [point["validation_loss"] for point in r["history"]] for r in runs}
 
 
@@ -69,3 +69,14 @@ def test_compare_names_what_is_wrong(run, content, flags, message):
 def test_tune_without_a_gpu_says_so(run):
     code, out = run("tune", "model.py")
     assert code == 1 and "there is no GPU here" in out
+
+
+def test_compare_tries_each_rate_and_resumes_from_its_results(run):
+    flags = "compare", *SMALL, "--length", 16, "--batch", 4, "--steps", 2, "--lr", "0,1e-2", "--results", "runs.jsonl"
+    first = json.loads(run(*flags, "--seeds", 1, "--json")[1])
+    assert [row["lr"] for row in first["summary"]] == [1e-2, 1e-2] and "too short" in first["verdicts"][0]
+    with open("runs.jsonl", "a") as file:
+        file.write('\n{"variant": "mh')
+    second = json.loads(run(*flags, "--seeds", 2, "--json")[1])["runs"]
+    assert second[:4] == first["runs"] and len(second) == 8
+    assert "against residual" in run(*flags, "--seeds", 2)[1]
