@@ -87,7 +87,7 @@ def for_trainer(trainer: Trainer, **groups: Any) -> Trainer:
     from mhc_compile.diagnostics.monitoring import Monitor
     from mhc_compile.integrations import transformers_trainer
 
-    transformers_trainer.prepare(trainer, Monitor(trainer.model), **groups)  # type: ignore[attr-defined]
+    transformers_trainer.prepare(trainer, Monitor, **groups)
     return trainer
 
 

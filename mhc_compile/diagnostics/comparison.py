@@ -37,19 +37,37 @@ class Trial:
                 f"The text has {len(self.tokens)} tokens; a length of {self.length} needs {10 * (self.length + 2)}."
             )
 
-    def loss(self, model: nn.Module, tokens: Tensor, generator: torch.Generator) -> Tensor:
+    def _window(self, tokens: Tensor, generator: torch.Generator) -> Tensor:
         starts = torch.randint(len(tokens) - self.length, (self.batch, 1), generator=generator)
-        window = tokens[starts + torch.arange(self.length + 1)].to(self.device, torch.long)
+        return tokens[starts + torch.arange(self.length + 1)].to(self.device, torch.long)
+
+    def _logits(self, model: nn.Module, window: Tensor) -> Tensor:
         # Given no targets, a model in nanoGPT's style returns only the last position's logits.
         takes_targets = "targets" in inspect.signature(model.forward).parameters
         targets = {"targets": window[:, 1:].contiguous()} if takes_targets else {}
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
-            logits = main_output(model(window[:, :-1].contiguous(), **targets))
+        logits = main_output(model(window[:, :-1].contiguous(), **targets))
         if logits.shape[:-1] != (self.batch, self.length):
             raise ValueError(
                 f"The model must return logits for every position, not a tensor of shape {list(logits.shape)}."
             )
+        return logits
+
+    def loss(self, model: nn.Module, tokens: Tensor, generator: torch.Generator) -> Tensor:
+        window = self._window(tokens, generator)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
+            logits = self._logits(model, window)
         return nn.functional.cross_entropy(logits.flatten(0, 1).float(), window[:, 1:].flatten())
+
+    @torch.no_grad()
+    def sees_ahead(self, model: nn.Module) -> bool:
+        """Whether later tokens change earlier logits by more than rounding, so that the model can read its targets."""
+        generator, half = torch.Generator().manual_seed(0), (self.length + 1) // 2
+        one, other = (self._window(self.training, generator) for _ in range(2))
+        other[:, :half] = one[:, :half]
+        with torch.random.fork_rng():
+            before = self._logits(model.eval(), one)
+        change = (self._logits(model, other) - before).abs()
+        return bool(change[:, :half].max() > max(1e-4, 4 * torch.finfo(change.dtype).eps) * change.max())
 
     @torch.no_grad()
     def evaluate(self, model: nn.Module) -> dict[str, float]:

@@ -22,12 +22,12 @@ def _final(run: Run) -> float:
 
 
 def best_runs(runs: list[Run]) -> dict[str, list[Run]]:
-    """For each variant, the runs of its best rate, among the rates that have the most seeds."""
+    """For each variant, the runs of its best rate."""
     groups: dict[str, dict[float, list[Run]]] = {}
     for run in runs:
         groups.setdefault(run["variant"], {}).setdefault(run["lr"], []).append(run)
     return {
-        variant: min(by_rate.values(), key=lambda group: (-len(group), mean(map(_final, group))))
+        variant: min(by_rate.values(), key=lambda group: mean(map(_final, group)))
         for variant, by_rate in groups.items()
     }
 
@@ -80,11 +80,12 @@ def verdict(row: dict[str, Any], plain: dict[str, Any], is_pretrained: bool) -> 
             f"{name}: the run is too short to tell, at {row['tokens_per_parameter']:.2g} tokens a parameter; "
             f"it needs {ENOUGH_TOKENS}."
         )
-    if is_pretrained and row["spread"] < _USED_SPREAD:
+    is_clear = uncertainty is not None and abs(difference) > uncertainty
+    if is_pretrained and row["spread"] < _USED_SPREAD and not is_clear:
         return f"{name}: the run is too short to tell, since the streams have hardly separated."
     if uncertainty is None:
         return f"{name}: one seed cannot tell a gain from noise."
-    outcome = "noise" if abs(difference) <= uncertainty else "a gain" if difference < 0 else "a loss"
+    outcome = "noise" if not is_clear else "a gain" if difference < 0 else "a loss"
     untuned = [each["variant"] for each in (plain, row) if each["lr_is_at_an_end"]]
     caveat = f"; but the best rate of {' and '.join(untuned)} is at an end of those tried" if untuned else ""
     return f"{name}: {outcome}, at {difference:+.3f} ± {uncertainty:.3f} nats against the plain model{caveat}."

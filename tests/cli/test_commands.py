@@ -5,6 +5,9 @@ import pytest
 import torch
 
 from examples import gpt
+from mhc_compile.cli.app import main
+from mhc_compile.diagnostics.comparison import Trial
+from tests.helpers import build
 
 SMALL = [gpt.__file__, "--build", "GPT(GPTConfig(n_layer=2, width=32))"]
 TEXT = "the quick brown fox jumps over the lazy dog, naïvely.\n" * 60
@@ -80,3 +83,48 @@ def test_compare_tries_each_rate_and_resumes_from_its_results(run):
     second = json.loads(run(*flags, "--seeds", 2, "--json")[1])["runs"]
     assert second[:4] == first["runs"] and len(second) == 8
     assert "against residual" in run(*flags, "--seeds", 2)[1]
+
+
+TINY = "--length", 16, "--batch", 4, "--steps", 1, "--json"
+
+
+def test_an_interrupted_comparison_judges_whole_seeds(run, monkeypatch, capsys):
+    inner, allowed = Trial.run, iter(range(7))
+
+    def interrupted(*arguments):
+        if next(allowed, None) is None:
+            raise KeyboardInterrupt
+        return inner(*arguments)
+
+    monkeypatch.setattr(Trial, "run", interrupted)
+    with pytest.raises(SystemExit):
+        main([*map(str, ["compare", *SMALL, *TINY, "--lr", "0,1e-2"])])
+    result = json.loads(capsys.readouterr().out)
+    assert len(result["runs"]) == 7 and "1 of 3 seeds" in result["verdicts"][-1]
+    assert [row["loss"] for row in result["summary"]] == [
+        r["history"][-1]["validation_loss"] for r in result["runs"][2:4]
+    ]
+
+
+def test_compare_seeds_an_instance_and_drops_the_runs_of_other_weights(run):
+    def starts(*arguments):
+        runs = json.loads(run("compare", *arguments, *TINY, "--seeds", 2, "--results", "runs.jsonl")[1])["runs"]
+        return [r["history"][0]["validation_loss"] for r in runs]
+
+    Path("instance.py").write_text("from examples.gpt import *\nmodel = GPT(GPTConfig(n_layer=1, width=32))")
+    starts("instance.py", "--build", "model", "--variants", "residual")
+    a, b, c, d = starts("instance.py", "--build", "model")
+    assert (a, c) == pytest.approx((b, d), abs=1e-5) and a != c
+    Path("text.txt").write_text("AB C" * 100)
+    build("llama").save_pretrained("folder")
+    starts("folder", "--tokenizer", "bytes", "--data", "text.txt", "--variants", "residual")
+    build("llama", seed=1).save_pretrained("folder")
+    a, b, *_ = starts("folder", "--tokenizer", "bytes", "--data", "text.txt")
+    assert a == pytest.approx(b, abs=1e-5)
+
+
+def test_compare_refuses_a_model_that_sees_its_targets_or_has_no_tokenizer(run):
+    Path("text.txt").write_text("THE QUICK BROWN FOX " * 20)
+    build("bert").save_pretrained("folder")
+    assert "has no tokenizer" in run("compare", "folder", *TINY)[1]
+    assert "sees later tokens" in run("compare", "folder", *TINY, "--tokenizer", "bytes", "--data", "text.txt")[1]

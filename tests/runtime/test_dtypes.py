@@ -30,7 +30,7 @@ def runner(model, backend):
 def test_autocast_keeps_fp32_streams_and_never_widens_a_branch(monkeypatch, backend):
     from mhc_compile.kernels import torch_engine
 
-    model, seen, inner = converted("toy"), [], torch_engine.read_backward
+    model, seen, inner = converted("toy", kernels="torch"), [], torch_engine.read_backward
     monkeypatch.setattr(torch_engine, "read_backward", lambda s, saved: seen.append(saved) or inner(s, saved))
     with torch.autocast("cpu", BF16):
         out = runner(model, backend)(**tokens())

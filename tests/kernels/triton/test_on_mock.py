@@ -114,7 +114,9 @@ class TestOnMock:
     ):
         mock_gpu(target, **settings)
         model, ids = mhc.transform(llama(1).to(dtype)), torch.ones(1, 3).long()
-        want = model(ids).logits
+        plainly = mhc.transform(llama(1).to(dtype), kernels="torch")
+        plainly.load_state_dict(model.state_dict())
+        want = plainly(ids).logits
         monkeypatch.setattr(targets, "is_gpu", lambda device: True)
         monkeypatch.setattr(tuned, "stored", lambda device: {})
         targets.changed()
