@@ -39,7 +39,7 @@ def param_groups(
     """
     routing = {parameter for _, parameter in routing_parameters(model)}
     decays = {False: weight_decay, True: weight_decay if routing_weight_decay is None else routing_weight_decay}
-    groups: dict[tuple[bool, bool, float], dict[str, Any]] = {}
+    groups: dict[tuple[bool, bool, Any], dict[str, Any]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             routes, is_matrix = parameter in routing, parameter.ndim > 1 and not name.endswith("bias")
